@@ -1,0 +1,30 @@
+from dataclasses import replace
+
+import pytest
+
+from conformance.oracle.forced import judge_drift, judge_forced
+from conformance.oracle.trace import Expected, Observed
+from conformance.plugin.cell import Cell
+
+# Between two askings of the same request: which other prompt, for how many new tokens.
+INTERRUPTIONS = ((1, 5), (2, 17), (0, 2), (3, 9))
+
+
+@pytest.mark.conformance_check("repeat", reference="decode")
+def test_repeat(conformance_cell: Cell) -> None:
+    """A request gives the same answer after others of other lengths and budgets."""
+    cell = conformance_cell
+    paths = cell.reference("decode").paths
+    schedule: list[tuple[Expected, int | None]] = [(paths[0], None)]
+    for prompt, budget in INTERRUPTIONS:
+        schedule += [(paths[prompt], budget), (paths[0], None)]
+
+    answers: list[Observed] = []
+    for call, (path, steps) in enumerate(schedule, 1):
+        named = replace(path, name=f"call {call} of {len(schedule)} ({path.name})")
+        (answer,) = cell.force(named, steps=steps)
+        cell.judge(judge_forced(named, answer, steps=steps), evidence="logits")
+        if steps is None:
+            answers.append(answer)
+            cell.judge(judge_drift(named, answers[0], answer))
+    cell.passed(f"One request gave the same answer {len(answers)} times in {len(schedule)} calls.")

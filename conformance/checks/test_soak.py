@@ -1,0 +1,30 @@
+from dataclasses import replace
+
+import pytest
+
+from conformance.oracle.forced import judge_drift, judge_forced
+from conformance.oracle.memory import judge_memory
+from conformance.plugin.cell import Cell
+
+GENERATIONS, STEPS = 150, 16
+
+
+@pytest.mark.conformance_check("soak", reference="decode")
+def test_soak(conformance_cell: Cell) -> None:
+    """Over many generations, answers do not drift and memory levels off."""
+    cell = conformance_cell
+    paths = cell.reference("decode").paths[:2]
+    firsts = [cell.force(path, steps=STEPS)[0] for path in paths]
+    host, device = [], []
+    for number in range(GENERATIONS):
+        path, first = paths[number % 2], firsts[number % 2]
+        path = replace(path, name=f"generation {number + 1} ({path.name})")
+        (answer,) = cell.force(path, steps=STEPS)
+        cell.judge(judge_forced(path, answer, steps=STEPS), evidence="logits")
+        cell.judge(judge_drift(path, first, answer))
+        device.append(cell.run("device_memory"))
+        host.append(cell.seat.resident_bytes())
+    if None not in device:
+        cell.judge(judge_memory("Device", device))
+    cell.judge(judge_memory("Host", host))
+    cell.passed(f"Over {GENERATIONS} generations, answers did not drift and memory levelled off.")

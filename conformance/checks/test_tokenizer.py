@@ -1,0 +1,17 @@
+import pytest
+
+from conformance import shipped
+from conformance.oracle.tokenizer import judge_ids, judge_tokenizer
+from conformance.plugin.cell import Cell
+from conformance.results.case import Stage
+
+
+@pytest.mark.conformance_check("tokenizer", reference="tokenizer")
+def test_tokenizer(conformance_cell: Cell) -> None:
+    """Text survives a round trip, special tokens behave, and the ids are the reference's."""
+    cell, inputs = conformance_cell, shipped.fixture("prompts")["tokenizer"]
+    report = cell.tokenize(**inputs)
+    cell.judge(judge_tokenizer(report, **inputs), stage=Stage.TOKENIZE)
+    true_ids = cell.reference("tokenizer").facts["ids"]
+    cell.judge(judge_ids(report["ids"], true_ids), stage=Stage.TOKENIZE)
+    cell.passed(f"{len(inputs['texts'])} texts survive a round trip, with the reference's ids.")

@@ -1,0 +1,36 @@
+"""The names that a matrix may use, and the spellings that mean the same."""
+
+import difflib
+from collections.abc import Iterable
+
+DTYPES = ("fp32", "bf16", "fp16")
+DEVICE_KINDS = ("cpu", "cuda", "hpu", "xpu", "npu", "mps")
+CHECKS = (
+    *("load", "placement", "tokenizer", "decode", "generate", "chat"),
+    *("long", "batch", "repeat", "sample", "beam", "soak"),
+)
+DEFAULT_CHECKS = tuple(check for check in CHECKS if check != "soak")
+# Each stack with its options. Listed here, because validation must not import a stack.
+STACK_OPTIONS: dict[str, tuple[str, ...]] = {"torch": ()}
+
+_DTYPE_SPELLINGS = {
+    **dict.fromkeys(("float32", "f32", "float"), "fp32"),
+    **dict.fromkeys(("float16", "f16", "half"), "fp16"),
+    "bfloat16": "bf16",
+}
+
+
+def folded(name: str) -> str:
+    return name.strip().lower()
+
+
+def dtype_name(spelling: str) -> str:
+    name = folded(spelling).removeprefix("torch.")
+    return _DTYPE_SPELLINGS.get(name, name)
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    choices = list(valid)
+    if close := difflib.get_close_matches(word, choices, 1):
+        return f"did you mean '{close[0]}'?"
+    return f"use one of {', '.join(choices)}." if choices else "remove it."

@@ -1,0 +1,121 @@
+"""From a matrix file to a validated matrix."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from conformance.matrix import names
+from conformance.matrix.cells import Matrix, expand_cells
+from conformance.matrix.layers import Layers, MatrixError, locate, not_found
+from conformance.matrix.schema import Document, Key, table_at
+from conformance.matrix.variables import Variables
+from conformance.results.secrets import Scrubber, secret_values
+
+# Workers start in a scratch folder, so these must not stay relative.
+PATH_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PROBLEMS = {
+    "missing": "is missing; add it.",
+    "too_short": "is empty; give at least one.",
+    "string_too_short": "is empty; give a value.",
+    "string_type": "must be text in quotes.",
+    "bool_type": "must be true or false, with no quotes.",
+    "float_type": "must be a number, with no quotes.",
+    "int_type": "must be a whole number, with no quotes.",
+    "dict_type": "must be a table.",
+    "model_type": "must be a table.",
+    "list_type": "must be a list (for rules, write [[exclude]] with double brackets).",
+}
+
+
+def read_matrix(matrix: str, folder: Path, environment: Mapping[str, str]) -> Matrix:
+    """`matrix` is a path from `folder`, or a shipped name. Raises MatrixError."""
+    file = locate(matrix, folder)
+    if file is None:
+        raise MatrixError("", (), not_found(matrix))
+    layers = Layers(Variables(environment))
+    layers.add(file)
+    expanded = _expanded(layers.table, (), layers)
+    try:
+        document = Document.model_validate(expanded)
+    except ValidationError as error:
+        raise _explained(error, layers) from None
+
+    holders: list[Any] = [*document.models.values(), *document.targets.values()]
+    tables = [environment, *(holder.model_dump() for holder in holders)]
+    secrets = [secret for table in tables for secret in secret_values(table)]
+    return Matrix(
+        file=file,
+        document=document,
+        cells=expand_cells(document, file),
+        as_written=layers.table,
+        scrubber=Scrubber([*secrets, *layers.variables.secret_defaults]),
+    )
+
+
+def absolute_entries(search_path: str, folder: Path) -> str:
+    entries = filter(None, search_path.split(os.pathsep))
+    return os.pathsep.join(
+        entry if entry.startswith("$") else _absolute(entry, folder) for entry in entries
+    )
+
+
+def _absolute(path: str, folder: Path) -> str:
+    # Links stay unresolved: a virtual environment's python is one.
+    return os.path.abspath(folder / os.path.expanduser(path))
+
+
+def _expanded(value: Any, key: Key, layers: Layers) -> Any:
+    if isinstance(value, dict):
+        return {name: _expanded(item, (*key, name), layers) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(item, (*key, at), layers) for at, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+    try:
+        return _expanded_text(value, key, layers)
+    except ValueError as error:
+        raise MatrixError(layers.origin(key), key, str(error)) from None
+
+
+def _expanded_text(text: str, key: Key, layers: Layers) -> str:
+    if key == ("lab",):
+        return layers.variables.expand(text)
+    if key[0] not in ("models", "targets"):
+        return text
+    folder = layers.origin(key).parent
+    match key[3:] if key[2:3] == ("reference",) else key[2:]:
+        case ("source" | "tokenizer",):
+            text = layers.variables.expand(text).strip()
+            on_hub = _HUB_ID.fullmatch(text) and not os.path.exists(folder / text)
+            return text if on_hub or not text else _absolute(text, folder)
+        case ("python",):
+            text = layers.variables.expand(text).strip()
+            return _absolute(text, folder) if os.path.dirname(text) else text
+        case ("env", name) if name in PATH_VARIABLES:
+            return absolute_entries(layers.variables.expand(text), folder)
+        case ("env" | "options" | "revision", *_):
+            return layers.variables.expand(text)
+    return text
+
+
+def _explained(error: ValidationError, layers: Layers) -> MatrixError:
+    # A misspelt key also makes the right one missing: the spelling is the news.
+    first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    key = tuple(part for part in first["loc"] if part != "[key]")
+    if first["type"] == "extra_forbidden":
+        table = table_at(key[:-1]) or Document
+        problem = "unknown key; " + names.suggestion(str(key[-1]), table.model_fields)
+        if len(key) == 3 and isinstance(first["input"], dict) and str(key[2])[:1].isdigit():
+            problem = f'a name with a dot needs quotes: [{key[0]}."{key[1]}.{key[2]}"].'
+        elif len(key) > 1 and key[-1] in Document.model_fields:
+            problem = "unknown key here; move it to the top of the file, above the first table."
+    elif first["type"] == "value_error":
+        problem = str(first["ctx"]["error"])
+    else:
+        problem = _PROBLEMS.get(first["type"], first["msg"].replace("Input should", "must") + ".")
+    return MatrixError(layers.origin(key), key, problem)

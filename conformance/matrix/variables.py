@@ -1,0 +1,31 @@
+"""`${VAR}`, `${VAR:-default}` and `$$`."""
+
+import re
+from collections.abc import Mapping
+
+from conformance.results.secrets import is_secret_name
+
+_VARIABLE = re.compile(r"\$(?:(\$)|\{([A-Za-z_]\w*)(?::-([^{}]*))?\}|\{)")
+
+
+class Variables:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self.secret_defaults: set[str] = set()
+
+    def expand(self, text: str) -> str:
+        return _VARIABLE.sub(self._value, text)
+
+    def _value(self, match: re.Match[str]) -> str:
+        dollar, name, default = match.groups()
+        if dollar:
+            return "$"
+        if name is None:
+            raise ValueError("write ${NAME} or ${NAME:-default}, not nested, or $$ for a dollar.")
+        if default is not None:
+            if is_secret_name(name):
+                self.secret_defaults.add(default)
+            return self._environment.get(name) or default
+        if name not in self._environment:
+            raise ValueError(f"{name} is not set; set it, or write ${{{name}:-default}}.")
+        return self._environment[name]

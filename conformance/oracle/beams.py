@@ -1,0 +1,65 @@
+"""Judge a beam search that was held to the reference's tree."""
+
+from typing import Any
+
+import numpy as np
+
+from conformance.oracle.forced import judge_forced
+from conformance.oracle.tolerance import step_errors, tolerance
+from conformance.oracle.trace import Expected, Finding, Floats, Observed, Trace, worst
+
+# Adding up the device's own numbers involves none of the model's rounding: fp32 sums are exact to
+# this, and half precision is covered by the comparison with the reference.
+_SUM_ERROR = 1e-3
+
+
+def judge_beam(expected: Expected, reply: dict[str, Any] | None) -> Finding:
+    if reply is None:
+        return Finding(f"Beam search did not return {expected.name}, one of the best it was given.")
+    observed = Observed.of(reply)
+    if (steps := judge_forced(expected, observed)).problem:
+        return steps
+
+    allowed = tolerance(expected)
+    truth = _chosen(expected, expected.trace) - _normaliser(expected.trace)
+    recorded = _chosen(expected, observed.trace)  # beam search shows processors log-probabilities
+    flipped = step_errors(observed.trace, expected.trace) > allowed.median
+    flipped &= allowed.may_flip
+    limit = len(truth) * allowed.median + np.abs(recorded - truth)[flipped].sum()
+    return worst(
+        [
+            steps,
+            _score(expected, reply["score"], truth.sum(), limit, "the reference gives"),
+            _score(expected, reply["score"], recorded.sum(), _SUM_ERROR, "its steps add up to"),
+        ]
+    )
+
+
+def judge_ranking(replies: list[dict[str, Any] | None], beams: int) -> Finding:
+    for start in range(0, len(replies), beams):
+        returned = sorted(filter(None, replies[start : start + beams]), key=lambda r: r["rank"])
+        scores = [reply["score"] for reply in returned]
+        if scores != sorted(scores, reverse=True):
+            return Finding("Beam search did not return its beams best first.")
+    return Finding()
+
+
+def _chosen(expected: Expected, trace: Trace) -> Floats:
+    is_token = expected.watched == np.array(expected.tokens)[:, None]
+    return np.asarray(trace.logits[is_token], dtype=np.float64)
+
+
+def _normaliser(trace: Trace) -> Floats:
+    total: Floats = np.logaddexp(np.logaddexp.reduce(trace.logits.astype(float), 1), trace.tail)
+    return total
+
+
+def _score(expected: Expected, score: float, due: float, limit: float, source: str) -> Finding:
+    used = float(abs(score - due) / limit)
+    problem = (
+        f"The score of {expected.name} is {score:.4f} where {source} {due:.4f}, "
+        f"{used:,.1f} times the {limit:.2g} allowed."
+    )
+    if not np.isfinite(used):
+        return Finding(f"The score of {expected.name} is {score}.", cause="non-finite")
+    return Finding(problem if used > 1 else None, used)

@@ -1,0 +1,84 @@
+"""Judge forced decoding."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from conformance.oracle.tolerance import (
+    FLIPPING_SHARE_OF_STEPS,
+    Tolerance,
+    first_non_finite,
+    step_errors,
+    tail_errors,
+    tolerance,
+    unfit_dtype,
+)
+from conformance.oracle.trace import Expected, Finding, Floats, Observed, Trace, worst
+
+# Over fewer steps the median is noisier than its limit allows for; the worst-step guard remains.
+_STEPS_FOR_A_MEDIAN = 16
+
+
+def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = None) -> Finding:
+    """Judge the first `steps` steps of a path (default: all) against the reference."""
+    tokens = expected.tokens[:steps]
+    if unfit := unfit_dtype(expected):
+        return unfit
+    if broken := _broken_protocol(expected, observed, tokens):
+        return Finding(f"On {expected.name}, {broken}.")
+    truth = expected.trace.first(len(tokens))
+    if (step := first_non_finite(observed.trace, truth)) is not None:
+        problem = f"On {expected.name}, the scores at step {step + 1} hold NaN or infinity."
+        return Finding(problem, cause="non-finite")
+    finding = _compare(expected.name, observed.trace, truth, tolerance(expected))
+    if finding.problem and not expected.cache_agrees:
+        also = ", and cached decoding in fp32 on the CPU is wrong too."
+        return replace(finding, problem=finding.problem[:-1] + also, blame="transformers")
+    return finding
+
+
+def judge_drift(expected: Expected, first: Observed, later: Observed) -> Finding:
+    """Two answers to one request may differ by rounding, as kernels need not be deterministic."""
+    name = f"{expected.name}, against its own first answer"
+    return _compare(name, later.trace, first.trace, tolerance(expected))
+
+
+def _broken_protocol(expected: Expected, observed: Observed, tokens: list[int]) -> str | None:
+    if observed.prompt != expected.prompt:
+        return "the prompt's token ids differ from the reference's"
+    if observed.calls != len(tokens):
+        return f"generate() ran {observed.calls} steps where {len(tokens)} were due"
+    if observed.tokens != tokens:
+        return "generate() returned other tokens than those that scored highest"
+    return None
+
+
+def _compare(name: str, trace: Trace, truth: Trace, allowed: Tolerance) -> Finding:
+    def finding(what: str, error: float, limit: float) -> Finding:
+        used = float(error / limit)
+        problem = f"On {name}, {what} is {error:.2g}, {used:,.1f} times the {limit:.2g} allowed."
+        return Finding(problem if used > 1 else None, used)
+
+    def guard(what: str, errors: Floats, limit: float) -> Finding:
+        limits = np.where(flipped, allowed.flip, limit)
+        step = int((errors / limits).argmax())
+        return finding(f"{what} at step {step + 1}", errors[step], limits[step])
+
+    errors, tails = step_errors(trace, truth), tail_errors(trace, truth)
+    flipped = _taken_as_flips(np.maximum(errors / allowed.step, tails / allowed.tail), allowed)
+    findings = [
+        guard("the logit error", errors, allowed.step),
+        guard("the error in the unlikely tokens' log-sum-exp", tails, allowed.tail),
+    ]
+    if len(errors) >= _STEPS_FOR_A_MEDIAN:
+        findings.append(finding("the median logit error", float(np.median(errors)), allowed.median))
+    return worst(findings)
+
+
+def _taken_as_flips(excess: Floats, allowed: Tolerance) -> np.ndarray:
+    """The worst few of the steps at which a router is close to a tie."""
+    candidates = np.flatnonzero(allowed.may_flip[: len(excess)])
+    count = int(np.ceil(FLIPPING_SHARE_OF_STEPS * len(excess)))
+    flipped = np.zeros(len(excess), dtype=bool)
+    flipped[candidates[np.argsort(-excess[candidates])[:count]]] = True
+    return flipped

@@ -1,0 +1,96 @@
+"""A step's error, and how much of it rounding explains. docs/oracle.md gives the reasons."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conformance.oracle.trace import Expected, Finding, Floats, Trace
+
+MEDIAN_FACTOR = 2.0
+WORST_STEP_FACTOR = 3.0
+FP32_FLOOR = 1e-4
+FP32_FLOOR_OF_SPREAD = 5e-5
+USELESS_CONTROL_OF_SPREAD = 1 / 3
+# The most that the control's own outliers may widen the worst-step limit to, in its medians.
+WIDEST_WORST_STEP = 20.0
+# A step at which a router may choose another expert is held to the logits' spread instead.
+FLIP_OF_SPREAD = 2.0
+FLIP_MARGIN_FACTOR = 4.0
+FLIPPING_SHARE_OF_STEPS = 0.25
+
+
+def step_errors(trace: Trace, truth: Trace) -> Floats:
+    """The RMS difference over the watched logits, with the mean removed."""
+    errors: Floats = _difference(trace, truth).std(axis=1)
+    return errors
+
+
+def tail_errors(trace: Trace, truth: Trace) -> Floats:
+    """The error in the log-sum-exp of the other tokens, which shows a spike among them."""
+    errors: Floats = np.abs(trace.tail - truth.tail - _difference(trace, truth).mean(axis=1))
+    return errors
+
+
+def _difference(trace: Trace, truth: Trace) -> Floats:
+    return trace.logits.astype(np.float64) - truth.logits
+
+
+def first_non_finite(trace: Trace, truth: Trace) -> int | None:
+    bad = (trace.invalid > 0) | (trace.masked > truth.masked)
+    bad |= ~np.isfinite(trace.logits).all(axis=1) | ~np.isfinite(trace.tail)
+    return int(bad.argmax()) if bad.any() else None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    median: float
+    step: float
+    tail: float
+    flip: float  # the limit for a step at which routing flipped
+    may_flip: np.ndarray  # for each step
+
+    @property
+    def near_tie(self) -> float:
+        """The widest gap between two logits that their errors can close."""
+        return float(np.sqrt(2) * self.step)
+
+
+def spread(truth: Trace) -> float:
+    return float(np.median(truth.logits.std(axis=1)))
+
+
+def unfit_dtype(expected: Expected) -> Finding | None:
+    """A bad control never widens the tolerance: it ends the case."""
+    control, truth = expected.control, expected.trace
+    if control is None:
+        return None
+    verdict = f"{expected.dtype} does not suit this model: on {expected.name}, even on the CPU,"
+    if (step := first_non_finite(control, truth)) is not None:
+        problem = f"{verdict} the scores at step {step + 1} are not finite; use a wider dtype."
+        return Finding(problem, cause="non-finite", blame="model")
+    error = float(np.median(step_errors(control, truth)))
+    if error > USELESS_CONTROL_OF_SPREAD * spread(truth):
+        problem = (
+            f"{verdict} rounding moves the top logits by {error:.2g} where they spread by only "
+            f"{spread(truth):.2g}; use a wider dtype."
+        )
+        return Finding(problem, cause="unsupported-dtype", blame="model")
+    return None
+
+
+def tolerance(expected: Expected) -> Tolerance:
+    truth, scale = expected.trace, spread(expected.trace)
+    median = max(FP32_FLOOR, FP32_FLOOR_OF_SPREAD * scale)
+    step = tail = WORST_STEP_FACTOR * median
+    if expected.control is not None:
+        errors = step_errors(expected.control, truth)
+        typical = float(np.median(errors))
+        widest = WIDEST_WORST_STEP * typical
+        median = max(median, MEDIAN_FACTOR * typical)
+        step = max(step, min(WORST_STEP_FACTOR * float(errors.max()), widest))
+        worst_tail = float(tail_errors(expected.control, truth).max())
+        tail = max(step, min(WORST_STEP_FACTOR * worst_tail, widest))
+    may_flip = np.zeros(len(truth), dtype=bool)
+    if expected.routing_margins is not None:
+        may_flip = expected.routing_margins * scale <= FLIP_MARGIN_FACTOR * median
+    return Tolerance(median, step, tail, max(tail, FLIP_OF_SPREAD * scale), may_flip)

@@ -1,0 +1,89 @@
+"""What workers record, and what the oracle says of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Integers = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A row for each decoding step."""
+
+    logits: Floats  # of the reference's top tokens, in the reference's order
+    tail: Floats  # the log-sum-exp of all other tokens
+    best: Integers  # this side's own best token
+    invalid: Integers  # how many scores are NaN or +inf
+    masked: Integers  # how many are -inf, which some models use on purpose
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    def first(self, steps: int) -> "Trace":
+        return Trace(**{name: values[:steps] for name, values in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A prompt, the reference's continuation, and the truth at each step of it."""
+
+    name: str
+    prompt: list[int]
+    tokens: list[int]
+    watched: Integers
+    trace: Trace
+    routing_margins: Floats | None = None  # None for a dense model
+    in_one_pass: bool = True
+    cache_agrees: bool = True  # whether stock transformers' cached decoding gave the truth
+    dtype: str = "fp32"
+    control: Trace | None = None  # None in fp32
+
+    @classmethod
+    def of(cls, path: dict[str, Any], dtype: str, control: dict[str, Any] | None) -> "Expected":
+        fields = {**path, "trace": Trace(**path["trace"])}
+        return cls(**fields, dtype=dtype, control=Trace(**control) if control else None)
+
+    def request(self, steps: int | None = None) -> dict[str, Any]:
+        """What a worker needs in order to follow this path. The true scores stay here."""
+        return {
+            "prompt": self.prompt,
+            "tokens": self.tokens[:steps],
+            "watched": self.watched[:steps],
+        }
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a device did when forced along an expected path."""
+
+    prompt: list[int]
+    tokens: list[int]
+    calls: int
+    trace: Trace
+
+    @classmethod
+    def of(cls, reply: dict[str, Any]) -> "Observed":
+        return cls(reply["prompt"], reply["tokens"], reply["calls"], Trace(**reply["trace"]))
+
+
+@dataclass(frozen=True)
+class Finding:
+    problem: str | None = None  # one sentence; None if all is well
+    tolerance_used: float | None = None
+    cause: str = "mismatch"
+    blame: str | None = None  # where the numbers themselves tell
+
+
+def worst(findings: list[Finding]) -> Finding:
+    """A problem with no number, else the finding that used most of its tolerance."""
+
+    def severity(finding: Finding) -> tuple[bool, float]:
+        unmeasured = np.inf if finding.problem else -1.0
+        used = finding.tolerance_used
+        return finding.problem is not None, unmeasured if used is None else used
+
+    return max(findings, key=severity)

@@ -1,0 +1,37 @@
+"""The pytest plugin. Until a matrix is asked for, it adds its options and does nothing else."""
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("conformance", "llm-conformance")
+    group.addoption(
+        "--conformance-matrix",
+        metavar="MATRIX",
+        help="run this matrix: a file, or a shipped name such as default or smoke",
+    )
+    group.addoption(
+        "--conformance-out",
+        metavar="DIR",
+        help="the run folder (default: a new one under reports/runs/)",
+    )
+    group.addoption(
+        "--conformance-require",
+        metavar="TARGET_OR_KIND",
+        action="append",
+        default=[],
+        help="make it an error, not a skip, if this target or kind of device is absent",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("conformance_matrix") is not None:
+        activate(config)
+
+
+def activate(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin("conformance-cases") and not config.option.help:
+        # Imported late, so that unrelated projects do not pay for numpy and pydantic.
+        from conformance.plugin.startup import start
+
+        start(config)

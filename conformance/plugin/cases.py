@@ -1,0 +1,75 @@
+"""Make one pytest test of each case, with its id and markers."""
+
+from typing import Any
+
+import pytest
+
+from conformance.matrix import names
+from conformance.matrix.cells import CellPlan, Matrix
+
+FIXTURE = "conformance_cell"
+MARKER = "conformance_check"
+
+
+def check_of(item: pytest.Item) -> str | None:
+    marker = item.get_closest_marker(MARKER)
+    return marker.args[0] if marker else None
+
+
+def reference_kind_of(item: pytest.Item) -> str | None:
+    marker = item.get_closest_marker(MARKER)
+    return marker.kwargs.get("reference") if marker else None
+
+
+def cell_name_of(item: Any) -> str:
+    return str(item.callspec.params[FIXTURE])
+
+
+class Cases:
+    def __init__(self, config: pytest.Config, matrix: Matrix) -> None:
+        self._matrix = matrix
+        config.addinivalue_line("markers", f"{MARKER}(name): a question asked of every cell")
+        for what, markers in (
+            ("device", names.DEVICE_KINDS),
+            ("stack", names.STACK_OPTIONS),
+            ("dtype", names.DTYPES),
+            ("check", names.CHECKS),
+        ):
+            for marker in markers:
+                config.addinivalue_line("markers", f"{marker}: the cases of this {what}")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, obj: Any) -> list[pytest.Item] | None:
+        marks = getattr(obj, "pytestmark", ()) if callable(obj) else ()
+        for mark in marks if isinstance(marks, list) else ():
+            if mark.name == MARKER:
+                if mark.args[0] not in self._matrix.document.checks:
+                    return []
+                obj.__test__ = True  # whatever a project's `python_functions` says
+        return None
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if (check := check_of(metafunc.definition)) is not None:
+            cells = [
+                pytest.param(name, id=name, marks=_markers(cell, check))
+                for name, cell in self._matrix.cells.items()
+            ]
+            metafunc.parametrize(FIXTURE, cells, indirect=True)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """A cell's checks run together, so that its model is loaded once."""
+        cells = {name: at for at, name in enumerate(self._matrix.cells)}
+
+        def position(item: pytest.Item) -> tuple[int, int]:
+            check = check_of(item)
+            return (cells[cell_name_of(item)], names.CHECKS.index(check)) if check else (-1, 0)
+
+        items.sort(key=position)
+
+
+def _markers(cell: CellPlan, check: str) -> list[pytest.MarkDecorator]:
+    return [
+        getattr(pytest.mark, name)
+        for name in (cell.target.kind, cell.target.stack, cell.id.dtype, check)
+    ]

@@ -1,0 +1,118 @@
+"""The end of a run in the terminal: a grid for each target, then a line for each red cell."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from conformance import shipped
+from conformance.matrix.cells import Matrix
+from conformance.references.library import Library
+from conformance.results.case import Verdict
+from conformance.results.folder import Run, TargetRecord
+from conformance.results.grid import CellSummary, Grid, grids_by_target, reached_a_device
+
+_MOST_ROWS = 16  # past that, the rows that are all green are only counted
+_COLUMN = 18
+
+
+def print_summary(terminal: Any, run: Run, folder: Path, matrix: Matrix, library: Library) -> None:
+    terminal.ensure_newline()
+    terminal.section("conformance")
+    grids = grids_by_target(run.cases)
+    for name, grid in grids.items():
+        _print_grid(terminal, name, run.header.targets[name], grid)
+    terminal.line("")
+    for cell in (cell for grid in grids.values() for cell in grid.cells):
+        if cell.verdict in (Verdict.FAIL, Verdict.ERROR):
+            terminal.line(_red_line(cell, matrix), red=True)
+    for case in run.cases:
+        if case.note:
+            terminal.line(f"NOTE {case.cell} {case.check}: {case.note}", yellow=True)
+    if not_run := sum(case.verdict is Verdict.NOT_RUN for case in run.cases):
+        terminal.line(f"{not_run} planned case(s) did not run.", red=True)
+    if not reached_a_device(run.cases):
+        terminal.line("No case reached a device, so this run shows nothing.", red=True)
+    if library.computed or library.found:
+        terminal.line(
+            f"References: {library.computed} computed, {len(library.found)} from the store"
+        )
+    terminal.line(f"Results:    {folder}")
+    terminal.line(f"Dashboard:  {folder / 'dashboard' / 'index.html'}", bold=True)
+
+
+def _print_grid(terminal: Any, name: str, target: TargetRecord, grid: Grid) -> None:
+    terminal.write(name, bold=True)
+    if all(cell.verdict is Verdict.SKIP for cell in grid.cells):
+        terminal.line(f"  skipped: {target.absent or grid.cells[0].worst.message}", yellow=True)
+        return
+    versions = [f"{p} {v}" for p, v in target.versions.items() if p in ("torch", "transformers")]
+    terminal.line("  " + ", ".join(filter(None, [target.device_name, *versions])))
+    rows = grid.rows
+    if len(rows) > _MOST_ROWS:
+        rows = {
+            model: row
+            for model, row in rows.items()
+            if any(cell.verdict is not Verdict.PASS for cell in row.values())
+        }
+    width = max(map(len, rows), default=0) + 4
+    if rows:
+        terminal.line((" " * width + "".join(d.ljust(_COLUMN) for d in grid.dtypes)).rstrip())
+    for model, row in rows.items():
+        terminal.write(f"  {model}".ljust(width))
+        for dtype in grid.dtypes:
+            cell = row.get(dtype)
+            colour = _colour(cell.verdict) if cell else "light"
+            terminal.write((_label(cell) if cell else "-").ljust(_COLUMN), **{colour: True})
+        terminal.line("")
+    if hidden := len(grid.rows) - len(rows):
+        terminal.line(
+            f"  {hidden} {'other ' if rows else ''}models pass in every dtype", green=True
+        )
+
+
+def _colour(verdict: Verdict) -> str:
+    return "red" if verdict.is_red else "green" if verdict is Verdict.PASS else "yellow"
+
+
+def _label(cell: CellSummary) -> str:
+    if cell.verdict in (Verdict.FAIL, Verdict.ERROR):
+        return f"{cell.verdict.value.upper()} {cell.worst.check}"
+    if cell.verdict is Verdict.PASS:
+        return f"pass {cell.passed}/{len(cell.cases)}"
+    return str(cell.verdict.value)
+
+
+def _red_line(cell: CellSummary, matrix: Matrix) -> str:
+    case = cell.worst
+    others = [
+        red.check for red in cell.red if red is not case and red.verdict is not Verdict.NOT_RUN
+    ]
+    also = ""
+    if others:
+        also = f" Also red: {', '.join(others) if len(others) < 5 else f'{len(others)} more'}."
+    rerun = _command([*_program(), "run", _matrix_name(matrix.file), "-k", f"[{case.cell}]"])
+    verdict = case.verdict.value.upper()
+    return f"{verdict} {case.cell} {case.check} ({case.cause}): {case.message}{also} Rerun: {rerun}"
+
+
+def _matrix_name(file: Path) -> str:
+    if file.parent == shipped.MATRICES and not Path(file.stem).is_file():
+        return file.stem
+    return str(file)
+
+
+def _program() -> list[str]:
+    """How the user's own shell reaches this installation; tox's PATH is not theirs."""
+    found = shutil.which("conformance")
+    ours = found is not None and Path(found).parent == Path(sys.executable).parent
+    if ours and "TOX_ENV_NAME" not in os.environ:
+        return ["conformance"]
+    return [sys.executable, "-m", "conformance"]
+
+
+def _command(words: list[str]) -> str:
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

@@ -1,0 +1,1 @@
+"""What to compute for a model, and the content-addressed store that keeps it."""

@@ -1,0 +1,71 @@
+"""One row of results."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Verdict(str, Enum):
+    """From best to worst."""
+
+    SKIP = "skip"
+    PASS = "pass"
+    KNOWN = "known"
+    NOT_RUN = "not-run"
+    ERROR = "error"
+    FAIL = "fail"
+
+    @property
+    def is_red(self) -> bool:
+        return self in (Verdict.NOT_RUN, Verdict.ERROR, Verdict.FAIL)
+
+
+class Stage(str, Enum):
+    PROBE = "probe"
+    REFERENCE = "reference"
+    LOAD = "load"
+    TOKENIZE = "tokenize"
+    GENERATE = "generate"
+    COMPARE = "compare"
+
+
+class CellId(NamedTuple):
+    model: str
+    target: str
+    dtype: str
+
+    def __str__(self) -> str:
+        return "-".join(self)
+
+
+class CaseId(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    model: str
+    target: str
+    dtype: str
+    check: str
+
+    @property
+    def cell(self) -> CellId:
+        return CellId(self.model, self.target, self.dtype)
+
+    @property
+    def identity(self) -> tuple[CellId, str]:
+        return self.cell, self.check
+
+
+class Case(CaseId):
+    verdict: Verdict
+    stage: Stage | None = None
+    cause: str | None = None
+    blame: str | None = None
+    message: str = ""
+    tolerance_used: float | None = None
+    evidence: str | None = None
+    model_digest: str | None = None
+    reference_digest: str | None = None
+    seconds: float = 0.0
+    log: str | None = None
+    note: str | None = None

@@ -1,0 +1,60 @@
+"""Cases rolled up into cells, and cells into a model × dtype grid for each target."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from conformance.results.case import Case, Verdict
+
+_BEST_TO_WORST = list(Verdict)
+
+
+@dataclass
+class CellSummary:
+    cases: list[Case] = field(default_factory=list)
+
+    @property
+    def worst(self) -> Case:
+        """The earliest case with the worst verdict: later ones often only follow from it."""
+        return max(self.cases, key=lambda case: _BEST_TO_WORST.index(case.verdict))
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.worst.verdict
+
+    @property
+    def red(self) -> list[Case]:
+        return [case for case in self.cases if case.verdict.is_red]
+
+    @property
+    def passed(self) -> int:
+        return sum(case.verdict is Verdict.PASS for case in self.cases)
+
+    @property
+    def tolerance_used(self) -> float | None:
+        used = (case.tolerance_used for case in self.cases)
+        return max((share for share in used if share is not None), default=None)
+
+
+@dataclass
+class Grid:
+    dtypes: list[str] = field(default_factory=list)
+    rows: dict[str, dict[str, CellSummary]] = field(default_factory=dict)
+
+    @property
+    def cells(self) -> list[CellSummary]:
+        return [cell for row in self.rows.values() for cell in row.values()]
+
+
+def grids_by_target(cases: Iterable[Case]) -> dict[str, Grid]:
+    grids: dict[str, Grid] = {}
+    for case in cases:
+        grid = grids.setdefault(case.target, Grid())
+        if case.dtype not in grid.dtypes:
+            grid.dtypes.append(case.dtype)
+        row = grid.rows.setdefault(case.model, {})
+        row.setdefault(case.dtype, CellSummary()).cases.append(case)
+    return grids
+
+
+def reached_a_device(cases: Iterable[Case]) -> bool:
+    return any(case.verdict in (Verdict.PASS, Verdict.KNOWN, Verdict.FAIL) for case in cases)

@@ -1,0 +1,18 @@
+"""The exception by which a case ends in anything but a pass."""
+
+from dataclasses import dataclass
+
+from conformance.results.case import Stage, Verdict
+
+
+@dataclass(eq=False)
+class Outcome(Exception):
+    verdict: Verdict
+    stage: Stage
+    message: str
+    cause: str | None = None
+    blame: str | None = None
+    log: str | None = None
+
+    def __str__(self) -> str:
+        return self.message

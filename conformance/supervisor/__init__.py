@@ -1,0 +1,1 @@
+"""Start, talk to, time and kill workers."""

@@ -1,0 +1,29 @@
+"""The ways in which a request to a worker goes wrong."""
+
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Trouble(Exception):
+    message: str
+    log: str = ""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(eq=False)
+class Refused(Trouble):
+    """The input cannot be worked on; the message has the next step."""
+
+    cause: str = "bad-input"
+    blame: str = "environment"
+
+
+class Raised(Trouble):
+    """The model or the stack raised an exception, and the worker lives on."""
+
+
+@dataclass(eq=False)
+class Died(Trouble):
+    cause: str = "crash"  # or hang, or flood

@@ -1,0 +1,138 @@
+"""A conversation, through the model's own `chat()` or else its chat template."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import LogitsProcessorList
+
+from .generation import FORBIDDEN, Forcer, Recorder, force, observed
+from .loading import Loaded, as_list
+from .tokenizing import chat_prompt, has_chat_template
+from .truth import greedy_path, max_positions, true_path
+
+
+def _has_own_chat(loaded: Loaded) -> bool:
+    chat = getattr(loaded.model, "chat", None)
+    return callable(chat) and "history" in inspect.signature(chat).parameters
+
+
+class _OwnChat:
+    """Calls `model.chat()`, and steps in where that calls `generate()`.
+
+    Only there is the prompt visible, and only there do ours override the settings that it passes.
+    """
+
+    def __init__(self, loaded: Loaded) -> None:
+        self.loaded = loaded
+        self.history: Any = []
+        self.prompt: list[int] = []
+        self.sequence: list[int] = []
+        self.stop_ids: list[int] = []
+
+    def turn(self, query: str, processor: Recorder, steps: int) -> str:
+        model = self.loaded.model
+        generate, shadowed = model.generate, "generate" in vars(model)
+        self.prompt, self.sequence = [], []
+
+        def stepping_in(*args: Any, **kwargs: Any) -> Any:
+            ids = args[0] if args else kwargs["input_ids" if "input_ids" in kwargs else "inputs"]
+            self.prompt = ids[0].tolist()
+            self.stop_ids = as_list(kwargs.get("eos_token_id")) + self.loaded.eos_ids
+            theirs = kwargs.get("logits_processor") or []
+            kwargs.update(
+                logits_processor=LogitsProcessorList([processor, *theirs]),
+                max_new_tokens=steps,
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+            )
+            output = generate(*args, **kwargs)
+            self.sequence = getattr(output, "sequences", output)[0].tolist()
+            return output
+
+        model.generate = stepping_in
+        try:
+            reply, self.history = model.chat(self.loaded.tokenizer, query, history=self.history)
+        finally:
+            if shadowed:
+                model.generate = generate
+            else:
+                del model.generate
+        return str(reply)
+
+
+class _Talkative(Recorder):
+    """Holds back the end of a reply at first, so that there are enough steps to judge."""
+
+    def __init__(self, chat: _OwnChat, steps: int) -> None:
+        super().__init__()
+        self.chat = chat
+        self.least_steps = steps
+
+    def steer(self, step: int, scores: torch.Tensor) -> torch.Tensor:
+        if step < self.least_steps:
+            special = [*self.chat.stop_ids, *self.chat.loaded.tokenizer.all_special_ids]
+            scores[:, [token for token in special if token < scores.shape[-1]]] = FORBIDDEN
+        return scores
+
+
+def _template_prompt(loaded: Loaded, queries: list[str], replies: list[str]) -> list[int]:
+    messages = [{"role": "user", "content": queries[0]}]
+    for reply, query in zip(replies, queries[1:]):
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": query}]
+    return chat_prompt(loaded.tokenizer, messages)
+
+
+def _reply_text(loaded: Loaded, tokens: list[int]) -> str:
+    end = next((at for at, token in enumerate(tokens) if token in loaded.eos_ids), len(tokens))
+    return str(loaded.tokenizer.decode(tokens[:end], skip_special_tokens=True))
+
+
+def true_chat(loaded: Loaded, queries: list[str], steps: int) -> dict[str, Any]:
+    paths: list[dict[str, Any]] = []
+    replies: list[str] = []
+    own = _OwnChat(loaded) if _has_own_chat(loaded) else None
+    if own is None and not has_chat_template(loaded.tokenizer):
+        return {"paths": [], "skip": "the model has neither a chat() nor a chat template"}
+    for number, query in enumerate(queries, 1):
+        name = f"chat turn {number}"
+        if own:
+            recorder = _Talkative(own, steps // 2)
+            replies.append(own.turn(query, recorder, steps))
+            if not own.sequence:
+                return {"paths": [], "skip": "the model's chat() does not call generate()"}
+            tokens = own.sequence[len(own.prompt) :]
+            paths.append(true_path(loaded, name, own.prompt, tokens, recorder.row(0)))
+        else:
+            prompt = _template_prompt(loaded, queries, replies)
+            if len(prompt) + steps > (max_positions(loaded) or len(prompt) + steps):
+                return {"paths": [], "skip": "the conversation is longer than the model allows"}
+            paths.append(greedy_path(loaded, name, prompt, steps))
+            replies.append(_reply_text(loaded, paths[-1]["tokens"]))
+    return {"paths": paths, "queries": queries, "replies": replies, "steps": steps}
+
+
+def force_chat(
+    loaded: Loaded, paths: list[dict[str, Any]], queries: list[str], steps: int
+) -> dict[str, Any]:
+    """The same conversation, with prompts and history built here and the replies forced."""
+    turns = []
+    replies: list[str] = []
+    own = _OwnChat(loaded) if _has_own_chat(loaded) else None
+    for query, path in zip(queries, paths):
+        if own:
+            forcer = Forcer([path["tokens"]])
+            replies.append(own.turn(query, forcer, steps))
+            scores = forcer.row(0)
+            if len(scores) == len(path["tokens"]) + 1 <= steps:
+                scores.pop()  # on MPS, transformers sees EOS a step late and undoes that step
+            built = {**path, "prompt": own.prompt}
+            turns.append(observed(built, scores, own.sequence, len(own.prompt)))
+        else:
+            built = {**path, "prompt": _template_prompt(loaded, queries, replies)}
+            turns += force(loaded, [built])
+            replies.append(_reply_text(loaded, turns[-1]["tokens"]))
+    return {"turns": turns, "replies": replies}

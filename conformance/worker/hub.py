@@ -1,0 +1,95 @@
+"""Bring a Hub repository's files to this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from .channel import Refusal, progress
+
+_NEVER_NEEDED = [
+    *("*/*", "*.md", "*.pdf", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.mp4", "consolidated*"),
+    *("*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf", "*.tflite"),
+]
+
+
+def fetch(repository: str, revision: str | None, weights: bool) -> str:
+    """The folder of the repository's snapshot, with one format of weights or with none."""
+    with _reporting_growth(repository):
+        unwanted = ["*.bin"] if weights else ["*.bin", "*.safetensors"]
+        folder = _download(repository, revision, unwanted)
+        if weights and not any(Path(folder).glob("*.safetensors")):
+            folder = _download(repository, revision, [])
+    return folder
+
+
+def _download(repository: str, revision: str | None, unwanted: list[str]) -> str:
+    try:
+        return str(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision, ignore_patterns=_NEVER_NEEDED + unwanted
+            )
+        )
+    except Exception as error:
+        raise Refusal(_explain(error, repository, revision), cause="model-unavailable") from None
+
+
+def _explain(error: BaseException, repository: str, revision: str | None) -> str:
+    chain = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    # By name: these classes have moved between modules across huggingface_hub's releases.
+    kinds = {type(link).__name__ for link in chain}
+    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+    if "RevisionNotFoundError" in kinds:
+        return f"{repository} has no revision {revision!r}: correct the model's `revision`."
+    if "GatedRepoError" in kinds or 403 in statuses:
+        return (
+            f"{repository} is gated or closed to this machine: ask for access on its Hub page, "
+            "then set HF_TOKEN."
+        )
+    if statuses & {401, 404}:
+        return (
+            f"{repository} is neither a folder nor a public model on the Hub: correct the "
+            "spelling, or set HF_TOKEN if it is private."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"{repository} cannot be saved ({error}): make room, or move the cache with HF_HOME."
+    return (
+        f"{repository} is not in the local cache and the Hub cannot be reached "
+        f"({type(chain[-1]).__name__}): go online, or set `source` to a local folder."
+    )
+
+
+@contextlib.contextmanager
+def _reporting_growth(repository: str) -> Iterator[None]:
+    """Report the cache folder's size while it grows: the one signal that every release gives."""
+    folder = Path(constants.HUGGINGFACE_HUB_CACHE, "models--" + repository.replace("/", "--"))
+    done = threading.Event()
+
+    def size() -> int:
+        total = 0
+        for file in folder.glob("blobs/*"):
+            with contextlib.suppress(FileNotFoundError):  # renamed on completion
+                total += os.stat(file).st_size
+        return total
+
+    def watch(reported: int) -> None:
+        while not done.wait(0.5):
+            if (now := size()) > reported:
+                progress(f"{now / 1e6:,.0f} MB so far")
+                reported = now
+
+    watcher = threading.Thread(target=watch, args=(size(),), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()

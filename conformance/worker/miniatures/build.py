@@ -1,0 +1,143 @@
+"""Build a miniature and save it as an ordinary checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import inspect
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ..channel import Refusal
+from ..loading import auto_class, load_config
+from .shrink import Config, shrink
+from .vocabulary import write_tokenizer
+from .weights import randomise
+
+_MOST_PARAMETERS = 250_000_000
+_ACCEPTED_BY_EVERY_CONFIG = ("rope_scaling", "rope_theta", "partial_rotary_factor", "is_decoder")
+
+
+def build_miniature(
+    destination: str,
+    architecture: str | None,
+    files: dict[str, Any],
+    overrides: Config,
+    rule: dict[str, Any],
+    recipes: dict[str, Config],
+) -> None:
+    """From `architecture`'s defaults, or else from the config and code in `files`."""
+    rule = copy.deepcopy(rule)
+    if architecture:
+        config_class, given = _config_class(architecture), {}
+    else:
+        config_class = type(load_config(files))
+        given = json.loads(Path(files["folder"], "config.json").read_text(encoding="utf-8"))
+        given.pop("quantization_config", None)
+    keeps_tokenizer = files["tokenizer"] is not None
+    if keeps_tokenizer:
+        rule["sizes"] = {name: size for name, size in rule["sizes"].items() if "vocab" not in name}
+
+    recipe = recipes.get(config_class.model_type, {})
+    config = _small_config(config_class, given, recipe, overrides, rule)
+    if not architecture:
+        config._name_or_path = files["folder"]  # where transformers looks for the model's code
+    model = _instantiate(config, files)
+    randomise(model)
+
+    folder = Path(destination)
+    _save(model, folder, files, given)
+    if not keeps_tokenizer:
+        # Apart from config.json, or AutoTokenizer would choose the architecture's own class.
+        write_tokenizer(folder / "tokenizer", rule["sizes"]["vocab_size"], rule["tokens"])
+
+
+def _config_class(architecture: str) -> Any:
+    known = {name.lower(): name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    if architecture not in known:
+        raise Refusal(
+            f"transformers {transformers.__version__} has no causal architecture "
+            f"{architecture!r}: {_nearest(architecture, known)}or use a newer transformers."
+        )
+    return CONFIG_MAPPING[known[architecture]]
+
+
+def _nearest(word: str, known: Any) -> str:
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f"did you mean {close[0]!r}? Correct it, " if close else "correct it, "
+
+
+def _small_config(
+    config_class: Any, given: Config, recipe: Config, overrides: Config, rule: dict[str, Any]
+) -> Any:
+    full = config_class(**copy.deepcopy(given))
+    values = full.to_dict()
+    aliases = getattr(config_class, "attribute_map", {})
+    parameters = inspect.signature(config_class.__init__).parameters
+    for name in overrides:
+        if not (hasattr(full, name) or name in parameters or name in _ACCEPTED_BY_EVERY_CONFIG):
+            raise Refusal(
+                f"{config_class.__name__} has no setting {name!r}: {_nearest(name, values)}"
+                "or remove it from the model's `config`."
+            )
+    fixed = _merged(recipe, {aliases.get(name, name): value for name, value in overrides.items()})
+    changes = {
+        name: value
+        for name, value in shrink(values, rule, fixed).items()
+        if not _is_derived(config_class, name)
+    }
+    return config_class(**{**given, **changes})
+
+
+def _is_derived(config_class: Any, name: str) -> bool:
+    attribute = getattr(config_class, name, None)
+    return isinstance(attribute, property) and attribute.fset is None
+
+
+def _merged(base: Config, over: Config) -> Config:
+    merged = copy.deepcopy(base)
+    for name, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(name), dict)
+        merged[name] = _merged(merged[name], value) if both_tables else value
+    return merged
+
+
+def _instantiate(config: Any, files: dict[str, Any]) -> Any:
+    def create() -> Any:
+        return auto_class(config, files).from_config(
+            copy.deepcopy(config), trust_remote_code=files["trust_remote_code"]
+        )
+
+    try:
+        with torch.device("meta"):
+            size = sum(weight.numel() for weight in create().parameters())
+    except Exception:  # some constructors need real tensors
+        size = 0
+    if size > _MOST_PARAMETERS:
+        raise Refusal(
+            f"The miniature would still have {size / 1e6:,.0f} million parameters: set its "
+            "remaining large sizes in the model's `config`."
+        )
+    torch.manual_seed(0)
+    return create().float().eval()
+
+
+def _save(model: Any, folder: Path, files: dict[str, Any], given: Config) -> None:
+    model.save_pretrained(folder)
+    if not given:
+        return
+    # The source's own code and generation settings, which its chat() may rely on.
+    source = Path(files["folder"])
+    for file in [*source.glob("*.py"), *source.glob("generation_config.json")]:
+        if file.suffix == ".py" or files["tokenizer"] is not None:
+            shutil.copyfile(file, folder / file.name)
+    if "auto_map" in given:
+        saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        (folder / "config.json").write_text(json.dumps({**saved, "auto_map": given["auto_map"]}))

@@ -1,0 +1,81 @@
+"""The general rule that makes a config small and keeps its character."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+Config = dict[str, Any]
+
+
+def shrink(config: Config, rule: dict[str, Any], fixed: Config) -> Config:
+    """The values to change in `config`. Those in `fixed` are taken as given."""
+    changes: Config = {}
+    for name, value in config.items():
+        if isinstance(value, dict) and name.endswith("_config") and fixed.get(name, {}) is not None:
+            changes[name] = {**value, **shrink(value, rule, fixed.get(name, {}))}
+        elif name in rule["sizes"]:
+            changes[name] = _at_most(value, rule["sizes"][name])
+        elif name in rule["settings"]:
+            changes[name] = rule["settings"][name]
+        elif re.search(r"token_(id|index)$", name):
+            changes[name] = _token_id(name, value, rule)
+    changes.update(_heads(config, rule, fixed))
+    changes.update(_layers({**config, **changes}, rule, fixed))
+    changes = {name: value for name, value in changes.items() if value != config.get(name)}
+    for name, value in fixed.items():
+        if not (name.endswith("_config") and isinstance(config.get(name), dict) and value):
+            changes[name] = value
+    return changes
+
+
+def _at_most(value: Any, size: int) -> Any:
+    if isinstance(value, list):
+        return [_at_most(item, size) for item in value]
+    return min(value, size) if type(value) is int else value
+
+
+def _token_id(name: str, value: Any, rule: dict[str, Any]) -> Any:
+    if "vocab_size" not in rule["sizes"] or value is None:  # the model keeps its own tokenizer
+        return value
+    if name in rule["tokens"]:
+        return rule["tokens"][name]
+    beyond = type(value) is int and value >= rule["sizes"]["vocab_size"]
+    return rule["tokens"]["unk_token_id"] if beyond else value
+
+
+def _heads(config: Config, rule: dict[str, Any], fixed: Config) -> Config:
+    """Key-value heads stay what they were: one for each head, one for all, or grouped."""
+    name = next((name for name in rule["head_counts"] if type(config.get(name)) is int), None)
+    if name is None:
+        return {}
+    heads = fixed.get(name, rule["heads"])
+    changes = {name: heads for name in rule["head_counts"] if type(config.get(name)) is int}
+    for grouped in rule["key_value_head_counts"]:
+        count = config.get(grouped)
+        if type(count) is int and count > 1:
+            changes[grouped] = heads if count == config[name] else max(1, heads // 2)
+    return changes
+
+
+def _layers(config: Config, rule: dict[str, Any], fixed: Config) -> Config:
+    """Keep one layer of each kind, as the config's lists with an entry a layer tell them apart."""
+    names = [name for name in rule["layer_counts"] if type(config.get(name)) is int]
+    if not names:
+        return {}
+    depth = config[names[0]]
+    lists = {
+        name: value
+        for name, value in config.items()
+        if isinstance(value, list) and len(value) == depth and name != "architectures"
+        if not name.endswith(("_id", "_ids"))
+    }
+    first_of_kind: dict[str, int] = {}
+    for layer in range(depth):
+        first_of_kind.setdefault(repr([value[layer] for value in lists.values()]), layer)
+    kept = list(first_of_kind.values())[: rule["most_layers"]]
+    count = next((fixed[name] for name in names if name in fixed), max(len(kept), rule["layers"]))
+    kept = [kept[layer % len(kept)] for layer in range(count)] if kept else []
+    changes: Config = dict.fromkeys(names, count)
+    changes.update({name: [value[layer] for layer in kept] for name, value in lists.items()})
+    return changes

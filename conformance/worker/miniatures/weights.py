@@ -1,0 +1,56 @@
+"""Seeded random weights, large enough that a fault anywhere moves the logits."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+_EMBEDDING_SIZE = 0.125
+_VECTOR_NOISE = 0.1
+
+
+@torch.no_grad()
+def randomise(model: Any) -> None:
+    """The usual initialisation leaves each layer's output too small to matter."""
+    generator = torch.Generator().manual_seed(0)
+    embeddings = {
+        id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)
+    }
+    for weight in model.parameters():
+        if not weight.is_floating_point() or not weight.requires_grad or not weight.numel():
+            continue
+        noise = torch.randn(weight.shape, generator=generator)
+        weight.nan_to_num_(0.0, 0.0, 0.0)
+        if id(weight) in embeddings:
+            weight.copy_(noise * _EMBEDDING_SIZE)
+        elif weight.squeeze().ndim > 1 and abs(weight.mean()) <= weight.std() / 2:
+            weight.copy_(noise / weight.shape[-1] ** 0.5)
+        else:  # norms, biases and decay rates: their initial values have a meaning
+            weight.add_(noise * _VECTOR_NOISE)
+    # A model that cannot run is reported by the checks, with more to say than we have here.
+    with contextlib.suppress(Exception):
+        _break_echo(model, generator)
+
+
+def _break_echo(model: Any, generator: torch.Generator) -> None:
+    """With tied embeddings a random model repeats its input, which hides faults of position.
+
+    Random signs in the last norm's gain take away a token's likeness to itself.
+    """
+    gains: list[torch.Tensor] = []
+    hooks = [
+        module.register_forward_hook(lambda module, *_: gains.append(module.weight))
+        for module in model.modules()
+        if getattr(getattr(module, "weight", None), "ndim", None) == 1
+    ]
+    try:
+        model(input_ids=torch.tensor([[5, 6, 7, 8]]), use_cache=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    gain = gains[-1]
+    offset = 1 - gain.mean().round()  # some norms multiply by 1 + weight
+    signs = torch.randint(2, gain.shape, generator=generator) * 2 - 1
+    gain.copy_((gain + offset) * signs - offset)

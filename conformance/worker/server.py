@@ -1,0 +1,110 @@
+"""The request loop."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import importlib
+import os
+import sys
+import threading
+import traceback
+from typing import IO, Any
+
+from . import channel, wire
+
+# Operation -> its module. Imported on demand: a probe should not pay for transformers.
+FREE_OPERATIONS = {
+    "probe": "environment",
+    "describe_environment": "environment",
+    "fetch": "hub",
+    "build_miniature": "miniatures.build",
+    "tokenize": "tokenizing",
+}
+# These take the loaded model as their first argument.
+MODEL_OPERATIONS = {
+    "observe_placement": "placement",
+    "device_memory": "placement",
+    "force": "generation",
+    "generate": "generation",
+    "force_chat": "chat",
+    "force_beams": "beams",
+    "sample": "sampling",
+    "true_continuations": "truth",
+    "true_long_continuations": "boundaries",
+    "true_chat": "chat",
+    "true_beams": "beams",
+    "control": "truth",
+}
+
+
+def _function(module: str, name: str) -> Any:
+    return getattr(importlib.import_module("." + module, __package__), name)
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.loaded: Any = None
+
+    def perform(self, operation: str, arguments: dict[str, Any]) -> Any:
+        if operation in FREE_OPERATIONS:
+            return _function(FREE_OPERATIONS[operation], operation)(**arguments)
+        if operation in MODEL_OPERATIONS:
+            return _function(MODEL_OPERATIONS[operation], operation)(self.loaded, **arguments)
+        self.unload()
+        if operation == "unload":
+            return None
+        self.loaded = _function("loading", operation)(**arguments)
+        return {"missing": self.loaded.missing, "parameters": self.loaded.parameter_count()}
+
+    def unload(self) -> None:
+        if self.loaded is not None:
+            stack, self.loaded = self.loaded.stack, None
+            gc.collect()
+            stack.release()
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    if isinstance(error, channel.Refusal):
+        return {"refusal": {"message": str(error), "cause": error.cause, "blame": error.blame}}
+    report = traceback.TracebackException.from_exception(error)
+    ours = os.path.dirname(__file__)
+    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    report.stack = traceback.StackSummary.from_list(theirs or report.stack[-1:])
+    return {
+        "exception": {
+            "type": type(error).__name__,
+            "text": str(error)[:20_000],
+            "traceback": "".join(report.format())[-20_000:],
+        }
+    }
+
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    server = _Server()
+    sending = threading.Lock()
+    timeout = 0.0
+
+    def reply(message: dict[str, Any]) -> None:
+        with sending:
+            wire.send(replies, message)
+
+    def report_progress(text: str) -> None:
+        faulthandler.dump_traceback_later(timeout, file=2)
+        reply({"progress": text})
+
+    channel.listeners.append(report_progress)
+    while True:
+        try:
+            request = wire.receive(requests)
+        except EOFError:
+            return
+        # The watchdog needs no GIL, so a hang's stack is in the log before we are killed.
+        timeout = request["timeout"]
+        faulthandler.dump_traceback_later(timeout, file=2)
+        try:
+            reply({"result": server.perform(request["operation"], request["arguments"])})
+        except Exception as error:
+            sys.stderr.flush()
+            reply(_describe(error))
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,166 @@
+"""The reference and the control: forward passes on the CPU with no cache and no padding."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from typing import Any
+
+import numpy as np
+import torch
+
+from .channel import Refusal, progress
+from .generation import Recorder, call_generate, ignoring_eos
+from .loading import Loaded
+from .routing import watching_routers
+from .traces import on_host, summarise, top_tokens
+
+# Two fp32 computations of one step agree if no score differs by more than this. It is below what
+# the oracle allows, so that taking the quick way never costs a device its tolerance.
+_AGREEMENT = 5e-5
+_POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def max_positions(loaded: Loaded) -> int | None:
+    for name in (*_POSITION_LIMITS, "max_target_positions"):
+        limit = getattr(loaded.text_config, name, None)
+        if isinstance(limit, int) and limit > 0:
+            return limit
+    return None
+
+
+def encode(loaded: Loaded, text: str, steps: int) -> list[int]:
+    """The ids of `text`, cut so that `steps` more tokens fit the model."""
+    ids = [int(token) for token in loaded.tokenizer(text)["input_ids"]]
+    if not ids:
+        raise Refusal(
+            "The tokenizer turns text into no tokens, so its files are probably missing: set "
+            "`tokenizer` on the model.",
+            cause="tokenizer-contract",
+            blame="model",
+        )
+    limit = max_positions(loaded)
+    return ids if limit is None else ids[: max(1, limit - steps)]
+
+
+def last_scores(loaded: Loaded, rows: list[list[int]], count: int) -> torch.Tensor:
+    """The scores at the last `count` positions of each row, from one forward pass."""
+    ids = loaded.tensor(rows)
+    accepted = inspect.signature(loaded.model.forward).parameters
+    optional = {"attention_mask": torch.ones_like(ids), "logits_to_keep": count}
+    arguments = {name: value for name, value in optional.items() if name in accepted}
+    with torch.no_grad():
+        output = loaded.model(input_ids=ids, use_cache=False, return_dict=True, **arguments)
+    return on_host(output.logits[:, -count:])
+
+
+def _in_one_pass(loaded: Loaded, prompt: list[int], tokens: list[int]) -> torch.Tensor:
+    return last_scores(loaded, [prompt + tokens[:-1]], len(tokens))[0]
+
+
+def _prefix_by_prefix(
+    loaded: Loaded, prompt: list[int], tokens: list[int], steps: int
+) -> tuple[list[int], torch.Tensor]:
+    """Follows `tokens`, and past their end the best token, for `steps` steps."""
+    tokens, scores = list(tokens), []
+    for step in range(steps):
+        progress(f"one pass for each prefix, {step + 1} of {steps}")
+        scores.append(last_scores(loaded, [prompt + tokens[:step]], 1)[0, 0])
+        if step == len(tokens):
+            tokens.append(int(scores[-1].argmax()))
+    return tokens, torch.stack(scores)
+
+
+def _agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
+    if scores.shape != others.shape:
+        return False
+    watched = torch.tensor(top_tokens(scores))
+    top = scores.gather(1, watched)
+    difference = (top - others.gather(1, watched)).std(1)
+    return bool((difference <= _AGREEMENT * top.std(1).clamp(min=1.0)).all())
+
+
+def true_path(
+    loaded: Loaded,
+    name: str,
+    prompt: list[int],
+    tokens: list[int],
+    stepwise: list[torch.Tensor],
+    greedy_steps: int = 0,
+) -> dict[str, Any]:
+    """The truth along `tokens`, which a decoder chose while seeing the scores `stepwise`.
+
+    One pass gives every step. Where it disagrees with the decoder, either the model is not the
+    same at every length or its cache is at fault, and one pass for each prefix settles it. With
+    `greedy_steps`, that also chooses the tokens anew.
+    """
+    margins = None
+    in_one_pass = cache_agrees = False
+    if tokens:
+        with watching_routers(loaded, len(prompt) + len(tokens) - 1) as margins:
+            scores = _in_one_pass(loaded, prompt, tokens)
+        decoded = torch.stack(stepwise)
+        in_one_pass = cache_agrees = _agree(scores, decoded)
+    if not in_one_pass:
+        steps = greedy_steps or len(tokens)
+        chosen, scores = _prefix_by_prefix(loaded, prompt, [] if greedy_steps else tokens, steps)
+        cache_agrees = chosen == tokens and _agree(scores, decoded)
+        tokens = chosen
+        with watching_routers(loaded, len(prompt) + steps - 1) as margins:
+            _in_one_pass(loaded, prompt, tokens)
+    watched = top_tokens(scores)
+    trace = summarise(scores, watched)
+    if trace["invalid"].any() or not np.isfinite(trace["logits"]).all():
+        raise Refusal(
+            f"The model's own scores on {name} are not finite in fp32 on the CPU, so it has no "
+            "true answer: check the checkpoint.",
+            cause="non-finite",
+            blame="model",
+        )
+    return {
+        "name": name,
+        "prompt": prompt,
+        "tokens": tokens,
+        "watched": watched,
+        "trace": trace,
+        "routing_margins": None if margins is None else margins[-len(tokens) :],
+        "in_one_pass": in_one_pass,
+        "cache_agrees": cache_agrees,
+    }
+
+
+def greedy_path(loaded: Loaded, name: str, prompt: list[int], steps: int) -> dict[str, Any]:
+    progress(name)
+    recorder = Recorder()
+    try:
+        with ignoring_eos(loaded):
+            output = call_generate(loaded, [prompt], recorder, max_new_tokens=steps)
+        tokens = output[0, len(prompt) :].tolist()
+    except Exception:  # cached decoding only proposes the tokens: the truth stands without it
+        traceback.print_exc()
+        tokens = []
+    if not len(tokens) == len(recorder.steps) == steps:
+        tokens = []
+    return true_path(loaded, name, prompt, tokens, recorder.row(0), greedy_steps=steps)
+
+
+def true_continuations(loaded: Loaded, prompts: dict[str, str], steps: int) -> dict[str, Any]:
+    paths = [
+        greedy_path(loaded, f"prompt '{name}'", encode(loaded, text, steps), steps)
+        for name, text in prompts.items()
+    ]
+    return {"paths": paths, "eos": loaded.eos_ids}
+
+
+def control(loaded: Loaded, paths: list[dict[str, Any]]) -> list[dict[str, np.ndarray]]:
+    """The reference's own computation again, by a model loaded in another dtype."""
+    traces = []
+    for path in paths:
+        progress(path["name"])
+        prompt, tokens = path["prompt"], path["tokens"]
+        if path["in_one_pass"]:
+            scores = _in_one_pass(loaded, prompt, tokens)
+        else:
+            _, scores = _prefix_by_prefix(loaded, prompt, tokens, len(tokens))
+        traces.append(summarise(scores, path["watched"]))
+    return traces
