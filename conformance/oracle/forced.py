@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from conformance.oracle.tolerance import (
+    FLIP_TAIL_FACTOR,
     FLIPPING_SHARE_OF_STEPS,
     Tolerance,
     first_non_finite,
@@ -17,6 +18,7 @@ from conformance.oracle.trace import Expected, Finding, Floats, Observed, Trace,
 
 # Over fewer steps the median is noisier than its limit allows for; the worst-step guard remains.
 _STEPS_FOR_A_MEDIAN = 16
+_OUTSIDER_ERRORS = 10  # no noise of a step's size closes a gap of this many times its error
 
 
 def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = None) -> Finding:
@@ -31,6 +33,8 @@ def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = 
         problem = f"On {expected.name}, the scores at step {step + 1} hold NaN or infinity."
         return Finding(problem, cause="non-finite")
     finding = _compare(expected.name, observed.trace, truth, tolerance(expected))
+    if not finding.problem:
+        finding = _outsider(expected, observed.trace) or finding
     if finding.problem and not expected.cache_agrees:
         also = ", and cached decoding in fp32 on the CPU is wrong too."
         return replace(finding, problem=finding.problem[:-1] + also, blame="transformers")
@@ -53,32 +57,50 @@ def _broken_protocol(expected: Expected, observed: Observed, tokens: list[int]) 
     return None
 
 
+def _outsider(expected: Expected, trace: Trace) -> Finding | None:
+    """Among very many unlikely tokens, one can rise to the top and hardly move their sum."""
+    steps, top = len(trace), expected.watched.shape[1]
+    outside = ~(expected.watched[:steps] == trace.best[:, None]).any(axis=1)
+    lead = expected.trace.logits[:steps, 0] - expected.trace.logits[:steps, -1]
+    unexplained = outside & (
+        lead > _OUTSIDER_ERRORS * step_errors(trace, expected.trace.first(steps))
+    )
+    if not unexplained.any():
+        return None
+    step = int(unexplained.argmax())
+    return Finding(
+        f"On {expected.name}, step {step + 1} scores token {trace.best[step]} highest, which the "
+        f"reference does not rank in the top {top}."
+    )
+
+
 def _compare(name: str, trace: Trace, truth: Trace, allowed: Tolerance) -> Finding:
     def finding(what: str, error: float, limit: float) -> Finding:
         used = float(error / limit)
         problem = f"On {name}, {what} is {error:.2g}, {used:,.1f} times the {limit:.2g} allowed."
         return Finding(problem if used > 1 else None, used)
 
-    def guard(what: str, errors: Floats, limit: float) -> Finding:
-        limits = np.where(flipped, allowed.flip, limit)
+    def guard(what: str, errors: Floats, limits: Floats) -> Finding:
         step = int((errors / limits).argmax())
         return finding(f"{what} at step {step + 1}", errors[step], limits[step])
 
     errors, tails = step_errors(trace, truth), tail_errors(trace, truth)
-    flipped = _taken_as_flips(np.maximum(errors / allowed.step, tails / allowed.tail), allowed)
+    flipped = _taken_as_flips(errors, allowed)
+    # A flip disturbs all logits alike, so it explains only a like error among the unlikely ones.
+    tail_limits = np.maximum(allowed.tail, flipped * FLIP_TAIL_FACTOR * errors)
     findings = [
-        guard("the logit error", errors, allowed.step),
-        guard("the error in the unlikely tokens' log-sum-exp", tails, allowed.tail),
+        guard("the logit error", errors, np.where(flipped, allowed.flip, allowed.step)),
+        guard("the error in the unlikely tokens' log-sum-exp", tails, tail_limits),
     ]
     if len(errors) >= _STEPS_FOR_A_MEDIAN:
         findings.append(finding("the median logit error", float(np.median(errors)), allowed.median))
     return worst(findings)
 
 
-def _taken_as_flips(excess: Floats, allowed: Tolerance) -> np.ndarray:
+def _taken_as_flips(errors: Floats, allowed: Tolerance) -> np.ndarray:
     """The worst few of the steps at which a router is close to a tie."""
-    candidates = np.flatnonzero(allowed.may_flip[: len(excess)])
-    count = int(np.ceil(FLIPPING_SHARE_OF_STEPS * len(excess)))
-    flipped = np.zeros(len(excess), dtype=bool)
-    flipped[candidates[np.argsort(-excess[candidates])[:count]]] = True
+    candidates = np.flatnonzero(allowed.may_flip[: len(errors)])
+    count = int(np.ceil(FLIPPING_SHARE_OF_STEPS * len(errors)))
+    flipped = np.zeros(len(errors), dtype=bool)
+    flipped[candidates[np.argsort(-errors[candidates])[:count]]] = True
     return flipped

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from conformance.oracle.trace import Finding
 
-# Models keep norms, routers and decay rates in fp32 on purpose, and not all declare it. Each of
-# those is far smaller than the model's matrices.
 _SMALL_SHARE_OF_MEAN_SIZE = 0.1
 
 
@@ -14,19 +12,23 @@ class Tensor:
     name: str
     device: str
     dtype: str
-    size: int  # of the weight, or of the weights of the layer that gave this output
+    size: int
     kept_in_fp32: bool  # the model declares so
 
 
 def judge_placement(
     device: str, dtype: str, weights: list[Tensor], outputs: list[Tensor]
 ) -> Finding:
-    for what, tensors in (("weights", weights), ("layer outputs", outputs)):
+    for what, tensors, may_be_fp32 in (
+        ("weights", weights, _small_or_declared(weights)),
+        ("layer outputs", outputs, _few_in_fp32(outputs)),
+    ):
         if not tensors:
             return Finding(f"No {what} were seen, so nothing shows where it ran.", cause="fallback")
         if away := [tensor for tensor in tensors if not _same_device(tensor.device, device)]:
             return _stray(away, tensors, what, f"on {away[0].device}, not on {device}")
-        if strays := _in_another_dtype(tensors, dtype):
+        others = [tensor for tensor in tensors if tensor.dtype != dtype]
+        if strays := [t for t in others if not (t.dtype == "fp32" and t in may_be_fp32)]:
             return _stray(strays, tensors, what, f"in {strays[0].dtype}, not in {dtype}")
     return Finding()
 
@@ -37,14 +39,18 @@ def _same_device(found: str, declared: str) -> bool:
     return kind == declared_kind and declared_index in ("", index or "0")
 
 
-def _in_another_dtype(tensors: list[Tensor], dtype: str) -> list[Tensor]:
-    small = _SMALL_SHARE_OF_MEAN_SIZE * sum(tensor.size for tensor in tensors) / len(tensors)
-    return [
-        tensor
-        for tensor in tensors
-        if tensor.dtype != dtype
-        and not (tensor.dtype == "fp32" and (tensor.kept_in_fp32 or tensor.size < small))
-    ]
+def _small_or_declared(weights: list[Tensor]) -> set[Tensor]:
+    """Models keep norms, routers and decay rates in fp32 on purpose, and not all declare it."""
+    small = (
+        _SMALL_SHARE_OF_MEAN_SIZE * sum(weight.size for weight in weights) / max(1, len(weights))
+    )
+    return {weight for weight in weights if weight.kept_in_fp32 or weight.size < small}
+
+
+def _few_in_fp32(outputs: list[Tensor]) -> set[Tensor]:
+    """Model code widens what its routers and its head return; a fallback widens most layers."""
+    wide = {output for output in outputs if output.dtype == "fp32"}
+    return wide if len(wide) < len(outputs) / 2 else set()
 
 
 def _stray(strays: list[Tensor], tensors: list[Tensor], what: str, where: str) -> Finding:

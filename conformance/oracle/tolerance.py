@@ -15,6 +15,7 @@ USELESS_CONTROL_OF_SPREAD = 1 / 3
 WIDEST_WORST_STEP = 20.0
 # A step at which a router may choose another expert is held to the logits' spread instead.
 FLIP_OF_SPREAD = 2.0
+FLIP_TAIL_FACTOR = 2.5
 FLIP_MARGIN_FACTOR = 4.0
 FLIPPING_SHARE_OF_STEPS = 0.25
 
@@ -93,4 +94,4 @@ def tolerance(expected: Expected) -> Tolerance:
     may_flip = np.zeros(len(truth), dtype=bool)
     if expected.routing_margins is not None:
         may_flip = expected.routing_margins * scale <= FLIP_MARGIN_FACTOR * median
-    return Tolerance(median, step, tail, max(tail, FLIP_OF_SPREAD * scale), may_flip)
+    return Tolerance(median, step, tail, max(step, FLIP_OF_SPREAD * scale), may_flip)

@@ -64,7 +64,10 @@ class Bench:
             outcome = _attempt(cell, ask)
             if outcome.verdict is not Verdict.FAIL:
                 note = f"Failed only in a worker that had held other models: {first.message}"
-        self._worker_is_suspect |= outcome.verdict is Verdict.FAIL
+        # An exception can leave a device's context unusable; a wrong number does not.
+        self._worker_is_suspect |= (
+            outcome.stage is not Stage.COMPARE and outcome.verdict is Verdict.FAIL
+        )
         return self._case(cell, check, outcome, note, time.monotonic() - started)
 
     def close(self) -> None:

@@ -18,6 +18,8 @@ import psutil
 from conformance import shipped
 from conformance.supervisor.trouble import Died, Raised, Refused
 from conformance.worker import wire
+from conformance.worker.channel import lacking
+from conformance.worker.start import NO_NUMPY
 
 FLOOD_BYTES = 256 << 20  # of output in one request
 _LOG_BYTES = 64 << 10
@@ -43,6 +45,7 @@ class Worker:
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._log = b""
         self._logged = 0
+        self._has_replied = False
         self._guard = _start(environment)
         self._readers = [
             threading.Thread(target=self._read_replies, args=(self._guard.stdout,), daemon=True),
@@ -130,9 +133,13 @@ class Worker:
                     continue
                 reply = None  # a stray child may hold the pipe open
             if reply is not None:
+                self._has_replied = True
                 return reply
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._guard.wait(_EXIT_SECONDS)
+            if self._guard.returncode == NO_NUMPY and not self._has_replied:
+                self.stop()
+                raise Refused(lacking(self.environment.python, ["numpy"]), cause="missing-library")
             raise self._died(f"The worker {_ending(self._guard.returncode)}", "crash")
 
     def _died(self, message: str, cause: str) -> Died:

@@ -20,3 +20,10 @@ class Refusal(Exception):
         super().__init__(message)
         self.cause = cause
         self.blame = blame
+
+
+def lacking(python: str, packages: list[str]) -> str:
+    return (
+        f"{python} has no {' and no '.join(packages)}: install llm-conformance with its `torch` "
+        "extra, or set `python` in the matrix to an environment with torch and transformers."
+    )

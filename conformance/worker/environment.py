@@ -9,17 +9,13 @@ import sys
 from typing import Any
 
 from . import stacks
-from .channel import Refusal
+from .channel import Refusal, lacking
 
 
 def _require_packages() -> None:
     missing = [name for name in ("torch", "transformers") if not importlib.util.find_spec(name)]
     if missing:
-        raise Refusal(
-            f"{sys.executable} has no {' and no '.join(missing)}: install llm-conformance with "
-            "its `torch` extra, or set the target's `python` to an environment that has both.",
-            cause="missing-library",
-        )
+        raise Refusal(lacking(sys.executable, missing), cause="missing-library")
 
 
 def probe(stack: dict[str, Any]) -> dict[str, Any]:

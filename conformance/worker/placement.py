@@ -26,25 +26,25 @@ def observe_placement(loaded: Loaded) -> dict[str, list[dict[str, Any]]]:
     ]
     outputs: dict[tuple[str, str, str], dict[str, Any]] = {}
 
-    def describe(name: str, tensor: torch.Tensor, size: int) -> dict[str, Any]:
+    def describe(name: str, tensor: torch.Tensor) -> dict[str, Any]:
         return {
             "name": name,
             "device": str(tensor.device),
             "dtype": _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)),
-            "size": size,
+            "size": tensor.numel(),
             "kept_in_fp32": any(part in name for part in kept),
         }
 
-    def record(name: str, size: int, module: Any, inputs: Any, output: Any) -> None:
+    def record(name: str, module: Any, inputs: Any, output: Any) -> None:
         if isinstance(output, torch.Tensor) and output.is_floating_point():
-            seen = describe(name, output, size)
+            seen = describe(name, output)
             outputs[name, seen["device"], seen["dtype"]] = seen
 
     hooks = []
     for name, module in model.named_modules():
-        size = sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1)
-        if size and not isinstance(module, torch.jit.ScriptModule):
-            hooks.append(module.register_forward_hook(partial(record, name, size)))
+        owns_a_matrix = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+        if owns_a_matrix and not isinstance(module, torch.jit.ScriptModule):
+            hooks.append(module.register_forward_hook(partial(record, name)))
     try:
         with ignoring_eos(loaded):
             call_generate(loaded, [[5, 6, 7, 8]], max_new_tokens=1)
@@ -52,7 +52,7 @@ def observe_placement(loaded: Loaded) -> dict[str, list[dict[str, Any]]]:
         for hook in hooks:
             hook.remove()
     weights = [
-        describe(name, weight, weight.numel())
+        describe(name, weight)
         for name, weight in model.named_parameters()
         if weight.is_floating_point()
     ]

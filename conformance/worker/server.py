@@ -61,6 +61,7 @@ class _Server:
         if self.loaded is not None:
             stack, self.loaded = self.loaded.stack, None
             gc.collect()
+            gc.freeze()  # what is left is imported code, which takes long to scan each time
             stack.release()
 
 

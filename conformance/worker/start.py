@@ -1,10 +1,12 @@
 """The worker's entry script: claim the pipes, then load this folder as a package and serve."""
 
 import faulthandler
-import importlib
+import importlib.util
 import os
 import sys
 import types
+
+NO_NUMPY = 78  # an exit code: EX_CONFIG
 
 
 def main() -> None:
@@ -14,6 +16,9 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable()
+
+    if not importlib.util.find_spec("numpy"):  # without it we cannot even reply
+        sys.exit(NO_NUMPY)
 
     # Only this folder becomes importable, not the packages of the environment that it lies in.
     folder = os.path.dirname(os.path.realpath(__file__))

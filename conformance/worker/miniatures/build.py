@@ -54,6 +54,8 @@ def build_miniature(
 
     folder = Path(destination)
     _save(model, folder, files, given)
+    if architecture and model.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config.save_pretrained(folder)  # a text model that only its wrapper's config can load
     if not keeps_tokenizer:
         # Apart from config.json, or AutoTokenizer would choose the architecture's own class.
         write_tokenizer(folder / "tokenizer", rule["sizes"]["vocab_size"], rule["tokens"])

@@ -12,8 +12,10 @@ def shrink(config: Config, rule: dict[str, Any], fixed: Config) -> Config:
     """The values to change in `config`. Those in `fixed` are taken as given."""
     changes: Config = {}
     for name, value in config.items():
-        if isinstance(value, dict) and name.endswith("_config") and fixed.get(name, {}) is not None:
+        if _is_nested_config(name, value) and fixed.get(name, {}) is not None:
             changes[name] = {**value, **shrink(value, rule, fixed.get(name, {}))}
+        elif name == "vocab_size" and name in rule["sizes"]:  # the tokenizer's, even if larger
+            changes[name] = rule["sizes"][name]
         elif name in rule["sizes"]:
             changes[name] = _at_most(value, rule["sizes"][name])
         elif name in rule["settings"]:
@@ -24,9 +26,13 @@ def shrink(config: Config, rule: dict[str, Any], fixed: Config) -> Config:
     changes.update(_layers({**config, **changes}, rule, fixed))
     changes = {name: value for name, value in changes.items() if value != config.get(name)}
     for name, value in fixed.items():
-        if not (name.endswith("_config") and isinstance(config.get(name), dict) and value):
+        if not (_is_nested_config(name, config.get(name)) and value):
             changes[name] = value
     return changes
+
+
+def _is_nested_config(name: str, value: Any) -> bool:
+    return isinstance(value, dict) and name.endswith("_config") and name != "per_layer_config"
 
 
 def _at_most(value: Any, size: int) -> Any:
@@ -70,6 +76,8 @@ def _layers(config: Config, rule: dict[str, Any], fixed: Config) -> Config:
         if isinstance(value, list) and len(value) == depth and name != "architectures"
         if not name.endswith(("_id", "_ids"))
     }
+    numbering = [name for name, value in lists.items() if value == list(range(depth))]
+    lists = {name: value for name, value in lists.items() if name not in numbering}
     first_of_kind: dict[str, int] = {}
     for layer in range(depth):
         first_of_kind.setdefault(repr([value[layer] for value in lists.values()]), layer)
@@ -78,4 +86,11 @@ def _layers(config: Config, rule: dict[str, Any], fixed: Config) -> Config:
     kept = [kept[layer % len(kept)] for layer in range(count)] if kept else []
     changes: Config = dict.fromkeys(names, count)
     changes.update({name: [value[layer] for layer in kept] for name, value in lists.items()})
+    changes.update({name: list(range(count)) for name in numbering})
+    if own := {int(at): value for at, value in (config.get("per_layer_config") or {}).items()}:
+        changes["per_layer_config"] = {
+            at: {**own[layer], **shrink(own[layer], rule, {})}
+            for at, layer in enumerate(kept)
+            if layer in own
+        }
     return changes

@@ -9,6 +9,9 @@ import torch
 
 _EMBEDDING_SIZE = 0.125
 _VECTOR_NOISE = 0.1
+# In a real model one expert is a small part of the whole. At full gain, in two layers, a routing
+# flip would change the logits beyond recognition.
+_EXPERT_GAIN = 0.7
 
 
 @torch.no_grad()
@@ -18,7 +21,7 @@ def randomise(model: Any) -> None:
     embeddings = {
         id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)
     }
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         if not weight.is_floating_point() or not weight.requires_grad or not weight.numel():
             continue
         noise = torch.randn(weight.shape, generator=generator)
@@ -26,9 +29,10 @@ def randomise(model: Any) -> None:
         if id(weight) in embeddings:
             weight.copy_(noise * _EMBEDDING_SIZE)
         elif weight.squeeze().ndim > 1 and abs(weight.mean()) <= weight.std() / 2:
-            weight.copy_(noise / weight.shape[-1] ** 0.5)
+            gain = _EXPERT_GAIN if "experts" in name else 1.0
+            weight.copy_(noise * gain / weight.shape[-1] ** 0.5)
         else:  # norms, biases and decay rates: their initial values have a meaning
-            weight.add_(noise * _VECTOR_NOISE)
+            weight.add_(noise * _VECTOR_NOISE * (weight.abs().mean().clamp(max=1.0) or 1.0))
     # A model that cannot run is reported by the checks, with more to say than we have here.
     with contextlib.suppress(Exception):
         _break_echo(model, generator)

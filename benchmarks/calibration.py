@@ -1,0 +1,167 @@
+"""How many planted faults each rule catches, and how often it cries wolf.
+
+The worker's own code measures and the oracle judges, on the prompts of `decode`. They run in one
+process here, so that a fault can be planted and removed without loading the model again.
+"""
+
+from __future__ import annotations
+
+import argparse
+import bisect
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.faults import EXPERT_FAULTS, FAULTS, Change, scaled_module
+from benchmarks.patching import Patch
+from benchmarks.peers import PEERS
+from benchmarks.variants import VARIANTS
+from conformance import shipped
+from conformance.matrix.names import DTYPES
+from conformance.matrix.read import read_matrix
+from conformance.oracle.forced import judge_forced
+from conformance.oracle.trace import Expected, Observed, worst
+from conformance.references.questions import STEPS
+from conformance.worker import generation, hub, loading, truth
+from conformance.worker.miniatures.build import build_miniature
+
+MODELS = ("smollm2", "llama-mini", "mixtral-mini")  # as the matrix `full` defines them
+OURS = "llm-conformance"
+RULES = (OURS, *PEERS)
+SCALING_ERRORS = [step * 10.0**power for power in range(-5, 0) for step in (1, 2, 5)] + [1.0]
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    dtype: str
+    name: str
+    faulty: bool
+    flagged: dict[str, bool]  # by each rule
+    tolerance_used: float | None
+
+
+class Subject:
+    """A model in one dtype, with its reference and control."""
+
+    def __init__(self, files: dict[str, Any], dtype: str, paths: Any, truths: Any) -> None:
+        self.loaded = loading.load_for_reference(files, dtype)
+        controls = [None] * len(paths) if dtype == "fp32" else truth.control(self.loaded, paths)
+        self.paths = [Expected.of(p, dtype, c) for p, c in zip(paths, controls, strict=True)]
+        self.truths = truths
+
+    def try_out(self, change: Change) -> tuple[dict[str, bool], float | None]:
+        findings, flagged = [], dict.fromkeys(RULES, False)
+        for path, true_scores in zip(self.paths, self.truths, strict=True):
+            forcer = generation.Forcer([path.tokens])
+            with Patch(self.loaded.model) as patch, generation.ignoring_eos(self.loaded):
+                change(patch)
+                output = generation.call_generate(
+                    self.loaded, [path.prompt], forcer, max_new_tokens=STEPS
+                )
+            steps = forcer.row(0)
+            seen = generation.observed(path.request(), steps, output[0].tolist(), len(path.prompt))
+            findings.append(judge_forced(path, Observed.of(seen)))
+            for rule, passes in PEERS.items():
+                flagged[rule] |= not passes(torch.stack(steps), true_scores)
+        finding = worst(findings)
+        return {**flagged, OURS: finding.problem is not None}, finding.tolerance_used
+
+    def smallest_visible_error(self) -> float | None:
+        def caught(error: float) -> bool:
+            return self.try_out(scaled_module(error))[0][OURS]
+
+        index = bisect.bisect_left(SCALING_ERRORS, True, key=caught)
+        return SCALING_ERRORS[index] if index < len(SCALING_ERRORS) else None
+
+
+def subjects(name: str, dtypes: list[str], scratch: Path) -> Iterator[tuple[str, Subject]]:
+    model = read_matrix("full", scratch, {}).document.models[name]
+    files: dict[str, Any] = {"tokenizer": None, "trust_remote_code": False}
+    files.update(auto_class=None, load={})
+    if model.source:
+        folder = tokenizer = hub.fetch(model.source, None, weights=True)
+    else:
+        folder, tokenizer = str(scratch / name), str(scratch / name / "tokenizer")
+        data = shipped.fixture("miniatures")
+        build_miniature(folder, model.architecture, files, model.config, **data)
+    files.update(folder=folder, tokenizer=tokenizer)
+
+    reference = loading.load_for_reference(files, "fp32")
+    prompts = shipped.fixture("prompts")["decode"]
+    paths = truth.true_continuations(reference, prompts, STEPS)["paths"]
+    truths = [
+        truth.last_scores(reference, [p["prompt"] + p["tokens"][:-1]], STEPS)[0] for p in paths
+    ]
+    for dtype in dtypes:
+        yield dtype, Subject(files, dtype, paths, truths)
+
+
+def trials_of(model: str, dtype: str, subject: Subject) -> Iterator[Trial]:
+    has_experts = subject.paths[0].routing_margins is not None
+    faults = {**FAULTS, **(EXPERT_FAULTS if has_experts else {})}
+    for faulty, changes in ((False, VARIANTS), (True, faults)):
+        for name, change in changes.items():
+            flagged, used = subject.try_out(change)
+            print(f"{model} {dtype} {name}: {used}", file=sys.stderr)
+            yield Trial(model, dtype, name, faulty, flagged, used)
+
+
+def table(rows: list[list[str]]) -> str:
+    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def count(trials: list[Trial], rule: str, faulty: bool) -> str:
+    flags = [trial.flagged[rule] for trial in trials if trial.faulty == faulty]
+    return f"{sum(flags)} of {len(flags)} ({sum(flags) / len(flags):.1%})"
+
+
+def report(trials: list[Trial], smallest: dict[tuple[str, str], float | None]) -> str:
+    rules = [["rule", "faults caught", "false alarms"]]
+    rules += [[rule, count(trials, rule, True), count(trials, rule, False)] for rule in RULES]
+    cells = [
+        [
+            "model",
+            "dtype",
+            "faults caught",
+            "most tolerance used when healthy",
+            "smallest scaling error",
+        ]
+    ]
+    for (model, dtype), error in smallest.items():
+        own = [trial for trial in trials if (trial.model, trial.dtype) == (model, dtype)]
+        used = max(trial.tolerance_used or 0 for trial in own if not trial.faulty)
+        seen = "over 100%" if error is None else f"{100 * error:g}%"
+        cells.append([model, dtype, count(own, OURS, True), f"{used:.2f}", seen])
+    wrong = [["our mistakes", "model", "dtype", "tolerance used"]]
+    for trial in trials:
+        if trial.flagged[OURS] != trial.faulty:
+            what = f"{'missed' if trial.faulty else 'false alarm'}: {trial.name}"
+            wrong.append([what, trial.model, trial.dtype, f"{trial.tolerance_used or 0:.2f}"])
+    return "\n".join(map(table, (rules, cells, wrong)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    trials, smallest = [], {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for model in options.models:
+            for dtype, subject in subjects(model, options.dtypes, Path(scratch)):
+                trials += trials_of(model, dtype, subject)
+                smallest[model, dtype] = subject.smallest_visible_error()
+    print(report(trials, smallest))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+import os
+from functools import partial
+
+import pytest
+from hypothesis import settings
+
+from tests.running import run_matrix
+
+collect_ignore = ["versions"]  # they download old releases: `tox -e versions`
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=100, deadline=None, database=None
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """One store for the whole session, and never the user's."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONFORMANCE_CACHE", str(folder))
+        patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
+        for name in ("PYTEST_ADDOPTS", "FORCE_COLOR", "PY_COLORS"):
+            if name in os.environ:
+                patch.delenv(name)
+        yield folder
+
+
+@pytest.fixture
+def run(tmp_path):
+    return partial(run_matrix, tmp_path)

@@ -1,0 +1,20 @@
+"""Virtual environments that borrow torch from the one that runs the tests."""
+
+import sys
+import sysconfig
+
+from tests.running import execute
+
+
+def layered_python(folder, *install):
+    """The python of a new environment, in which `install` goes over our own packages."""
+    python = folder / "bin" / "python"
+    for command in (
+        [sys.executable, "-m", "venv", "--without-pip", folder],
+        [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", *install],
+    ):
+        done = execute(command, folder.parent)
+        assert done.returncode == 0, done.stdout
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return python

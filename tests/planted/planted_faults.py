@@ -1,0 +1,199 @@
+"""Faults in torch, safetensors and tokenizers. None knows of transformers or of the suite."""
+
+import ctypes
+import itertools
+import os
+import signal
+import sys
+
+import torch
+from torch.nn import functional
+
+
+def wraps(owner, name):
+    def install(replacement):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+    return install
+
+
+def skew_attention(when):
+    @wraps(functional, "scaled_dot_product_attention")
+    def _(original, query, key, *args, **kwargs):
+        return original(query * 1.2 if when(query, key) else query, key, *args, **kwargs)
+
+
+def on_each_prompt(action):
+    @wraps(functional, "embedding")
+    def _(original, ids, *args, **kwargs):
+        if ids.shape[-1] > 4:  # longer than the placement check's prompt
+            action()
+        return original(ids, *args, **kwargs)
+
+
+def from_prompt(number):
+    """Attention goes wrong from that generation on."""
+    prompts = []
+    on_each_prompt(lambda: prompts.append(None))
+    skew_attention(lambda query, key: len(prompts) >= number)
+
+
+def lost_weight():
+    import safetensors
+
+    class Forgetful:
+        def __init__(self, file):
+            self.file = file
+
+        def __getattr__(self, name):
+            return getattr(self.file, name)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *error):
+            return self.file.__exit__(*error)
+
+        def keys(self):
+            return [key for key in self.file.keys() if "1.mlp.up_proj" not in key]  # noqa: SIM118
+
+    wraps(safetensors, "safe_open")(lambda original, *a, **k: Forgetful(original(*a, **k)))
+
+
+def card_that_is_not_used():
+    """A stand-in for a CUDA card whose runtime leaves models on the CPU."""
+    torch.cuda.is_available = lambda: sys._getframe(1).f_code.co_name == "why_absent"
+    torch.cuda.device_count = lambda: 1
+    torch.cuda.get_device_name = lambda index: "Stand-in card"
+    torch.nn.Module.to = lambda module, *args, **kwargs: module
+
+
+def weights_widened():
+    torch.nn.Module.to = lambda module, *args, **kwargs: module.float()
+
+
+def computes_in_bf16():
+    torch.set_autocast_enabled("cpu", True)
+
+
+def tokenizer_drops_emoji():
+    import tokenizers
+
+    @wraps(tokenizers.Tokenizer, "decode")
+    def _(original, *args, **kwargs):
+        return "".join(letter for letter in original(*args, **kwargs) if ord(letter) < 0x10000)
+
+
+def decode_kernel_skewed():
+    skew_attention(lambda query, key: query.shape[-2] == 1)
+
+
+def overflow_at_one_step():
+    @wraps(functional, "scaled_dot_product_attention")
+    def _(original, query, key, *args, **kwargs):
+        output = original(query, key, *args, **kwargs)
+        return output * torch.inf if (query.shape[-2], key.shape[-2]) == (1, 64) else output
+
+
+def coarse_argmax():
+    wraps(torch, "argmax")(lambda original, scores, **kwargs: original(scores // 2, **kwargs))
+
+
+def eos_unseen():
+    wraps(torch, "isin")(lambda original, *a, **k: torch.zeros_like(original(*a, **k)))
+
+
+def wrong_past_512():
+    skew_attention(lambda query, key: key.shape[-2] > 512)
+
+
+def wrong_in_long_prefill():
+    skew_attention(lambda query, key: query.shape[-2] > 512)
+
+
+def padding_attended():
+    @wraps(functional, "scaled_dot_product_attention")
+    def _(original, query, key, value, attn_mask=None, **kwargs):
+        return original(query, key, value, None if query.shape[-2] == 1 else attn_mask, **kwargs)
+
+
+def wrong_from_fifth_call():
+    from_prompt(5)
+
+
+def wrong_from_hundredth_call():
+    from_prompt(100)
+
+
+def sampler_slips():
+    drawn = itertools.count(1)
+
+    @wraps(torch, "multinomial")
+    def _(original, chances, **kwargs):
+        tokens = original(chances, **kwargs)
+        for row in range(len(tokens)):
+            if next(drawn) % 400 == 0:
+                tokens[row] = torch.randint(chances.shape[1], ())
+        return tokens
+
+
+def sampler_too_keen():
+    wraps(torch, "multinomial")(lambda original, chances, **kwargs: original(chances**2, **kwargs))
+
+
+def seed_ignored():
+    torch.manual_seed = lambda seed: None
+
+
+def cache_not_reordered():
+    @wraps(torch.Tensor, "index_select")
+    def _(original, tensor, *args):
+        return tensor if tensor.ndim == 4 else original(tensor, *args)
+
+
+def log_softmax_shifted():
+    wraps(functional, "log_softmax")(lambda original, *a, **k: original(*a, **k) - 0.05)
+
+
+def leaks():
+    kept = []
+    on_each_prompt(lambda: kept.append(torch.ones(1 << 17)))
+
+
+def segfaults():
+    def fault():
+        os.write(2, f"about to fault, using {os.environ.get('VENDOR_API_KEY')}\n".encode())
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    on_each_prompt(fault)
+
+
+def hangs_holding_the_gil():
+    def hang():
+        if marker := os.environ.get("PLANTED_PID_FILE"):
+            with open(marker, "w") as file:
+                file.write(str(os.getpid()))
+        ctypes.PyDLL(None).sleep(600)
+
+    on_each_prompt(hang)
+
+
+def lacks_an_operator():
+    def fail():
+        raise RuntimeError(
+            "The operator 'aten::gather' is not currently implemented for this device"
+        )
+
+    on_each_prompt(fail)
+
+
+def spoilt_by_an_earlier_model():
+    models = []
+
+    @wraps(torch.nn.Module, "to")
+    def _(original, module, *args, **kwargs):
+        models.append(None)
+        return original(module, *args, **kwargs)
+
+    skew_attention(lambda query, key: len(models) > 1)
