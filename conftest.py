@@ -1,2 +1,6 @@
-# Also an entry point of the same name, so it is registered once whether or not it is installed.
-pytest_plugins = ["conformance.plugin"]
+import pytest
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    """For a checkout that is not installed. The entry point has this name, so it loads once."""
+    pluginmanager.import_plugin("conformance.plugin")

@@ -19,7 +19,7 @@ def chats(tmp_path_factory):
     matrix = 'dtypes = ["bf16"]\nchecks = ["load", "chat"]\n'
     matrix += MODEL.format(style="glm") + MODEL.format(style="qwen") + CPU + FORGETFUL
     matrix += planted_target("decode_kernel_skewed", dtype="bf16")
-    wanted = "-cpu- or glm-decode or qwen-forgetful"
+    wanted = "cpu-bf16 or glm-decode or qwen-forgetful"
     return run_matrix(tmp_path_factory.mktemp("chats"), matrix, "-k", wanted)
 
 

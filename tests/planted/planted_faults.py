@@ -115,7 +115,8 @@ def wrong_in_long_prefill():
 def padding_attended():
     @wraps(functional, "scaled_dot_product_attention")
     def _(original, query, key, value, attn_mask=None, **kwargs):
-        return original(query, key, value, None if query.shape[-2] == 1 else attn_mask, **kwargs)
+        decoding = query.shape[-2] < key.shape[-2]
+        return original(query, key, value, None if decoding else attn_mask, **kwargs)
 
 
 def wrong_from_fifth_call():

@@ -11,7 +11,7 @@ _EMBEDDING_SIZE = 0.125
 _VECTOR_NOISE = 0.1
 # In a real model one expert is a small part of the whole. At full gain, in two layers, a routing
 # flip would change the logits beyond recognition.
-_EXPERT_GAIN = 0.7
+_EXPERT_GAIN = 0.6
 
 
 @torch.no_grad()
@@ -29,7 +29,8 @@ def randomise(model: Any) -> None:
         if id(weight) in embeddings:
             weight.copy_(noise * _EMBEDDING_SIZE)
         elif weight.squeeze().ndim > 1 and abs(weight.mean()) <= weight.std() / 2:
-            gain = _EXPERT_GAIN if "experts" in name else 1.0
+            is_expert = "experts" in name or weight.squeeze().ndim == 3
+            gain = _EXPERT_GAIN if is_expert else 1.0
             weight.copy_(noise * gain / weight.shape[-1] ** 0.5)
         else:  # norms, biases and decay rates: their initial values have a meaning
             weight.add_(noise * _VECTOR_NOISE * (weight.abs().mean().clamp(max=1.0) or 1.0))
