@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+from pathlib import Path
 
 from tests.running import execute
 
@@ -16,5 +17,10 @@ def layered_python(folder, *install):
         done = execute(command, folder.parent)
         assert done.returncode == 0, done.stdout
     (packages,) = folder.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    borrowed = folder / "borrowed"
+    borrowed.mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith("kernels"):  # an old transformers would import ours, and fail
+            (borrowed / entry.name).symlink_to(entry)
+    (packages / "borrowed.pth").write_text(str(borrowed))
     return python

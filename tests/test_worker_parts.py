@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from conformance import shipped
-from conformance.worker import boundaries, loading, tokenizing, truth
+from conformance.worker import boundaries, limits, loading, tokenizing, truth
 from conformance.worker.miniatures.build import build_miniature
 
 INPUTS = shipped.fixture("prompts")["tokenizer"]
@@ -52,7 +52,7 @@ def test_a_tokenizer_that_breaks_a_habit_of_scripts(llama, monkeypatch, attribut
     ],
 )
 def test_the_boundaries_that_a_config_names(config, lengths):
-    assert list(boundaries.named_boundaries(config)) == lengths
+    assert list(limits.named_boundaries(config)) == lengths
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from conformance.oracle.forced import judge_forced
+from conformance.oracle.trace import Expected
 from conformance.plugin.cell import Cell
 
 
@@ -10,7 +11,10 @@ from conformance.plugin.cell import Cell
 def test_batch(conformance_cell: Cell) -> None:
     """Each left-padded row gives what the reference gives it alone."""
     cell = conformance_cell
-    paths = cell.reference("decode").paths
+    reference = cell.reference("decode")
+    paths = _on_one_side(reference.paths, reference.facts["rope_switch"])
+    if len({len(path.prompt) for path in paths}) < 2:
+        cell.does_not_apply("the model's limits leave no two prompts of unequal length")
     width = max(len(path.prompt) for path in paths)
     rows = [
         replace(path, name=f"{path.name} behind {width - len(path.prompt)} pads in a batch")
@@ -18,3 +22,12 @@ def test_batch(conformance_cell: Cell) -> None:
     ]
     cell.judge(*map(judge_forced, rows, cell.force(*rows)), evidence="logits")
     cell.passed(f"{len(rows)} rows padded to {width} tokens match their unpadded references.")
+
+
+def _on_one_side(paths: list[Expected], switch: int | None) -> list[Expected]:
+    """LongRoPE is defined to turn a whole batch by the angles that its longest row needs."""
+    if switch is None:
+        return paths
+    below = [path for path in paths if len(path.prompt) + len(path.tokens) <= switch]
+    above = [path for path in paths if len(path.prompt) > switch]
+    return max(below, above, key=len)

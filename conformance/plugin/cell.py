@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
@@ -63,8 +63,11 @@ class Cell:
             raise diagnose(reference, Stage.REFERENCE, Verdict.ERROR)
         self.notes.reference_digest = reference.digest
         if reason := reference.facts.get("skip"):
-            raise Outcome(Verdict.SKIP, Stage.REFERENCE, f"Does not apply: {reason}.")
+            self.does_not_apply(reason)
         return reference
+
+    def does_not_apply(self, reason: str) -> NoReturn:
+        raise Outcome(Verdict.SKIP, Stage.REFERENCE, f"Does not apply: {reason}.")
 
     def placement(self) -> Finding:
         self.load()

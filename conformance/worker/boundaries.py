@@ -5,30 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+from .limits import max_positions, named_boundaries
 from .loading import Loaded
-from .truth import encode, greedy_path, max_positions
+from .truth import encode, greedy_path
 
-_WINDOWS = (
-    *("sliding_window", "sliding_window_size", "attention_chunk_size", "attention_window_size"),
-    *("window_size", "keep_window_size", "index_topk"),
-)
 _STEPS_BEFORE = 8  # most steps lie past the boundary, so that the median sees a fault there
 _PREFILL_PAST = 40
-
-
-def named_boundaries(config: dict[str, Any]) -> dict[int, str]:
-    """The lengths that a config names, with what changes at each."""
-    found: dict[int, str] = {}
-    for name, value in config.items():
-        if isinstance(value, dict):
-            if name.startswith("rope") or name.endswith("attention"):
-                found.update(named_boundaries(value))
-        elif type(value) is int and value > 1:
-            if name == "original_max_position_embeddings":
-                found[value] = "the RoPE switch"
-            elif name in _WINDOWS and config.get("use_sliding_window") is not False:
-                found[value] = "the attention window"
-    return found
 
 
 def true_long_continuations(
@@ -46,9 +28,9 @@ def true_long_continuations(
     for boundary, what in sorted(boundaries.items()):
         length = max(boundary - _STEPS_BEFORE, (boundary + 1) // 2)
         if length + steps <= limit:
-            prompt_lengths[length] = f"decoding across {what + ' at ' if what else ''}{boundary}"
+            prompt_lengths[length] = f"the steps across {what + ' at ' if what else ''}{boundary}"
         elif not what and limit > steps:
-            prompt_lengths[limit - steps] = f"decoding up to the model's limit of {limit}"
+            prompt_lengths[limit - steps] = f"the steps up to the model's limit of {limit}"
     # Each prompt also starts beyond the boundaries below its own. The last needs one more.
     past = max(boundaries) + _PREFILL_PAST
     if past + steps <= limit:

@@ -9,9 +9,10 @@ import torch
 from transformers import LogitsProcessorList
 
 from .generation import FORBIDDEN, Forcer, Recorder, force, observed
+from .limits import max_positions
 from .loading import Loaded, as_list
 from .tokenizing import chat_prompt, has_chat_template
-from .truth import greedy_path, max_positions, true_path
+from .truth import greedy_path, true_path
 
 
 def _has_own_chat(loaded: Loaded) -> bool:

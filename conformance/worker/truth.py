@@ -11,6 +11,7 @@ import torch
 
 from .channel import Refusal, progress
 from .generation import Recorder, call_generate, ignoring_eos
+from .limits import max_positions, rope_switch
 from .loading import Loaded
 from .routing import watching_routers
 from .traces import on_host, summarise, top_tokens
@@ -18,15 +19,6 @@ from .traces import on_host, summarise, top_tokens
 # Two fp32 computations of one step agree if no score differs by more than this. It is below what
 # the oracle allows, so that taking the quick way never costs a device its tolerance.
 _AGREEMENT = 5e-5
-_POSITION_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-
-
-def max_positions(loaded: Loaded) -> int | None:
-    for name in (*_POSITION_LIMITS, "max_target_positions"):
-        limit = getattr(loaded.text_config, name, None)
-        if isinstance(limit, int) and limit > 0:
-            return limit
-    return None
 
 
 def encode(loaded: Loaded, text: str, steps: int) -> list[int]:
@@ -149,7 +141,7 @@ def true_continuations(loaded: Loaded, prompts: dict[str, str], steps: int) -> d
         greedy_path(loaded, f"prompt '{name}'", encode(loaded, text, steps), steps)
         for name, text in prompts.items()
     ]
-    return {"paths": paths, "eos": loaded.eos_ids}
+    return {"paths": paths, "eos": loaded.eos_ids, "rope_switch": rope_switch(loaded)}
 
 
 def control(loaded: Loaded, paths: list[dict[str, Any]]) -> list[dict[str, np.ndarray]]:

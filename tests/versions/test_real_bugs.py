@@ -12,7 +12,7 @@ REMOTE = TESTS / "remote_model"
 GEMMA = 'architecture = "gemma2"\nconfig = { sliding_window = 8 }'
 PHI = f"""architecture = "phi3"
 config.max_position_embeddings = 1024
-config.original_max_position_embeddings = 400
+config.original_max_position_embeddings = 72
 config.rope_scaling.type = "longrope"
 config.rope_scaling.short_factor = {[1.0] * 32}
 config.rope_scaling.long_factor = {[4.0] * 32}
