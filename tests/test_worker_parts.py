@@ -105,6 +105,10 @@ def test_routing_margins_are_measured_for_experts_alone(llama, tmp_path):
     assert all(0 < margin < 1 for margin in measured)
 
 
+def test_the_tokenizer_fits_a_smaller_vocabulary(tmp_path):
+    assert len(loading.load_tokenizer(miniature(tmp_path, "llama", vocab_size=300))) == 300
+
+
 def test_a_tied_miniature_does_not_echo_its_input(tmp_path):
     loaded = loading.load_for_reference(miniature(tmp_path, "gemma2"), "fp32")
     assert len(set(truth.greedy_path(loaded, "p", list(range(300, 320)), 16)["tokens"])) > 4

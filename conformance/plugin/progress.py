@@ -9,7 +9,7 @@ import pytest
 from conformance.results.secrets import Scrubber
 from conformance.results.text import one_line
 
-_SECONDS_BETWEEN_STEPS = 4.0
+_SECONDS_BETWEEN_STEPS = 5.0
 
 
 class Progress:

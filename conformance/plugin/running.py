@@ -89,8 +89,9 @@ class Running:
         wanted = inspect.signature(pyfuncitem.obj).parameters
         arguments: dict[str, Any] = {name: pyfuncitem.funcargs[name] for name in wanted}
         cell = arguments[FIXTURE]
-        if self._bench.obstacle(cell.plan, check) is None:
-            self._progress.enter(str(cell.plan.id))
+        if not cell.plan.why_excluded(check):
+            unusable = self._bench.obstacle(cell.plan, check)  # then one line serves the target
+            self._progress.enter(cell.plan.id.target if unusable else str(cell.plan.id))
         case = self._bench.run(cell, check, partial(pyfuncitem.obj, **arguments))
         self._progress.resume()
         self._writer.append(case)

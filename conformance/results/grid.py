@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from conformance.results.case import Case, Verdict
 
 _BEST_TO_WORST = list(Verdict)
+_COLUMN_ORDER = {"fp32": 0, "bf16": 1, "fp16": 2}
 
 
 @dataclass
@@ -51,6 +52,7 @@ def grids_by_target(cases: Iterable[Case]) -> dict[str, Grid]:
         grid = grids.setdefault(case.target, Grid())
         if case.dtype not in grid.dtypes:
             grid.dtypes.append(case.dtype)
+            grid.dtypes.sort(key=lambda dtype: _COLUMN_ORDER.get(dtype, len(_COLUMN_ORDER)))
         row = grid.rows.setdefault(case.model, {})
         row.setdefault(case.dtype, CellSummary()).cases.append(case)
     return grids

@@ -124,6 +124,11 @@ def auto_class(config: Any, files: dict[str, Any]) -> Any:
         offered = getattr(config, "auto_map", None) or {}
         only_plain = "AutoModel" in offered and "AutoModelForCausalLM" not in offered
         name = "AutoModel" if only_plain and files["trust_remote_code"] else "AutoModelForCausalLM"
+        if not offered and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise Refusal(
+                f"A {config.model_type} model is not a causal language model: choose one that "
+                "is, or name the class that loads it in `auto_class`."
+            )
     if not hasattr(transformers, name):
         raise Refusal(
             f"transformers {transformers.__version__} has no {name}: correct `auto_class`."

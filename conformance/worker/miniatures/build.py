@@ -58,7 +58,13 @@ def build_miniature(
         config.save_pretrained(folder)  # a text model that only its wrapper's config can load
     if not keeps_tokenizer:
         # Apart from config.json, or AutoTokenizer would choose the architecture's own class.
-        write_tokenizer(folder / "tokenizer", rule["sizes"]["vocab_size"], rule["tokens"])
+        size = min(rule["sizes"]["vocab_size"], _vocabulary_size(config, rule))
+        write_tokenizer(folder / "tokenizer", size, rule["tokens"])
+
+
+def _vocabulary_size(config: Any, rule: dict[str, Any]) -> int:
+    text = getattr(config, "text_config", None) or config
+    return getattr(text, "vocab_size", None) or rule["sizes"]["vocab_size"]
 
 
 def _config_class(architecture: str) -> Any:

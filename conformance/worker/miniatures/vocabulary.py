@@ -7,6 +7,8 @@ import json
 import string
 from pathlib import Path
 
+from ..channel import Refusal
+
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}\n"
@@ -27,6 +29,11 @@ def write_tokenizer(folder: Path, size: int, special_ids: dict[str, int]) -> Non
     ]
     special = [f"<{name}>" for name in names]
     symbols = _byte_symbols()
+    if size < len(special) + len(symbols):
+        raise Refusal(
+            f"A miniature's tokenizer needs {len(special) + len(symbols)} ids: raise `vocab_size` "
+            "in the model's `config`."
+        )
     firsts = [symbols[ord(" ")], *string.ascii_letters]
     pairs = itertools.product(firsts, string.ascii_lowercase)
     merges = list(itertools.islice(pairs, size - len(special) - len(symbols)))
