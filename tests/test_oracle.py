@@ -58,6 +58,14 @@ def test_the_median_and_the_worst_step(expected, errors, used):
     assert (finding.problem is not None) == (used > 1)
 
 
+def test_the_fp32_floor_grows_with_the_size_of_the_logits():
+    def lowered(trace):
+        return replace(trace, logits=trace.logits - 102.5, tail=trace.tail - 102.5)
+
+    finding = judge_forced(replace(FP32, trace=lowered(TRUTH)), observed(lowered(off_by(1e-4))))
+    assert finding.tolerance_used == pytest.approx(0.5)
+
+
 @given(st.floats(-100, 100))
 def test_a_shift_of_all_logits_is_no_error(shift):
     trace = replace(TRUTH, logits=TRUTH.logits + shift, tail=TRUTH.tail + shift)

@@ -103,7 +103,8 @@ def test_text_stays_text_in_a_terminal():
 
 
 @pytest.mark.parametrize(
-    "name", ["HF_TOKEN", "api_key", "APIKEY", "DB_PASSWORD", "secretValue", "TOKEN_2"]
+    "name",
+    ["HF_TOKEN", "api_key", "APIKEY", "DB_PASSWORD", "secretValue", "TOKEN_2", "SECRETVALUE"],
 )
 def test_names_that_say_secret(name):
     assert is_secret_name(name)

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from conformance import shipped
-from conformance.worker import boundaries, limits, loading, tokenizing, truth
+from conformance.worker import boundaries, hub, limits, loading, tokenizing, truth
 from conformance.worker.miniatures.build import build_miniature
 
 INPUTS = shipped.fixture("prompts")["tokenizer"]
@@ -107,6 +107,23 @@ def test_routing_margins_are_measured_for_experts_alone(llama, tmp_path):
 
 def test_the_tokenizer_fits_a_smaller_vocabulary(tmp_path):
     assert len(loading.load_tokenizer(miniature(tmp_path, "llama", vocab_size=300))) == 300
+
+
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_offline_a_model_that_transformers_cached_is_used(tmp_path, monkeypatch, has_weights):
+    def incomplete(*arguments, **settings):
+        raise OSError("the snapshot lacks .gitattributes")
+
+    (tmp_path / "config.json").touch()
+    (tmp_path / ("model.safetensors" if has_weights else "vocab.json")).touch()
+    config = str(tmp_path / "config.json")
+    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", incomplete)
+    monkeypatch.setattr(hub.huggingface_hub, "try_to_load_from_cache", lambda *a, **k: config)
+    if has_weights:
+        assert hub.fetch("lab/model", None, weights=True) == str(tmp_path)
+    else:
+        with pytest.raises(loading.Refusal, match="go online"):
+            hub.fetch("lab/model", None, weights=True)
 
 
 def test_a_tied_miniature_does_not_echo_its_input(tmp_path):

@@ -10,6 +10,7 @@ MEDIAN_FACTOR = 2.0
 WORST_STEP_FACTOR = 3.0
 FP32_FLOOR = 1e-4
 FP32_FLOOR_OF_SPREAD = 5e-5
+FP32_FLOOR_OF_SIZE = 2e-6  # GPT-2's logits lie near -100, where fp32 itself is coarser
 USELESS_CONTROL_OF_SPREAD = 1 / 3
 # The most that the control's own outliers may widen the worst-step limit to, in its medians.
 WIDEST_WORST_STEP = 20.0
@@ -81,7 +82,8 @@ def unfit_dtype(expected: Expected) -> Finding | None:
 
 def tolerance(expected: Expected) -> Tolerance:
     truth, scale = expected.trace, spread(expected.trace)
-    median = max(FP32_FLOOR, FP32_FLOOR_OF_SPREAD * scale)
+    size = float(np.median(np.abs(truth.logits)))
+    median = max(FP32_FLOOR, FP32_FLOOR_OF_SPREAD * scale, FP32_FLOOR_OF_SIZE * size)
     step = tail = WORST_STEP_FACTOR * median
     if expected.control is not None:
         errors = step_errors(expected.control, truth)

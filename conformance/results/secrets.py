@@ -7,8 +7,11 @@ from typing import Any
 HIDDEN = "***"
 _SHORTEST = 4  # a shorter value would blank out ordinary words and numbers
 _HUB_TOKEN = r"(?:hf|api_org)_[A-Za-z0-9]{20,}"
-# The word must end there: TOKENIZERS_PARALLELISM and max_new_tokens are no secrets.
-_SECRET_NAME = re.compile(r"(?i:token|keys?|secrets?|passw(or)?d)(?![a-z])(?![A-Z]{2})")
+# TOKENIZERS_PARALLELISM, max_new_tokens and KEYBOARD are no secrets.
+_SECRET_NAME = re.compile(
+    r"(?i:token(?!iz|s\b|s_)|secret|passw(or)?d)|(?i:keys?)(?![a-z]|[A-Z]{2})"
+)
+_SWITCHES = ("true", "false")  # as in HF_HUB_DISABLE_IMPLICIT_TOKEN
 _ONLY_A_VARIABLE = re.compile(r"\$\{\w+\}")
 
 
@@ -30,7 +33,7 @@ class Scrubber:
             form
             for secret in secrets
             for form in (secret, repr(secret)[1:-1], " ".join(secret.split()), *secret.splitlines())
-            if len(form) >= _SHORTEST
+            if len(form) >= _SHORTEST and form.lower() not in _SWITCHES
         }
         longest_first = sorted(forms, key=len, reverse=True)
         self._pattern = re.compile("|".join([*map(re.escape, longest_first), _HUB_TOKEN]))

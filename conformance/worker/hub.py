@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import threading
 from collections.abc import Iterator
@@ -22,22 +23,37 @@ _NEVER_NEEDED = [
 def fetch(repository: str, revision: str | None, weights: bool) -> str:
     """The folder of the repository's snapshot, with one format of weights or with none."""
     with _reporting_growth(repository):
-        unwanted = ["*.bin"] if weights else ["*.bin", "*.safetensors"]
-        folder = _download(repository, revision, unwanted)
-        if weights and not any(Path(folder).glob("*.safetensors")):
-            folder = _download(repository, revision, [])
-    return folder
+        try:
+            unwanted = ["*.bin"] if weights else ["*.bin", "*.safetensors"]
+            folder = _download(repository, revision, unwanted)
+            if weights and not any(Path(folder).glob("*.safetensors")):
+                folder = _download(repository, revision, [])
+            return folder
+        except Exception as error:
+            if cached := _cached_by_transformers(repository, revision, weights):
+                return cached
+            raise Refusal(_explain(error, repository, revision), "model-unavailable") from None
+
+
+def _cached_by_transformers(repository: str, revision: str | None, weights: bool) -> str | None:
+    """transformers fetches only the files that it reads, which the Hub's client calls incomplete."""
+    config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    has_weights = any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir())
+    has_all_shards = all(
+        (folder / shard).exists()
+        for index in folder.glob("*.safetensors.index.json")
+        for shard in json.loads(index.read_bytes())["weight_map"].values()
+    )
+    return str(folder) if not weights or (has_weights and has_all_shards) else None
 
 
 def _download(repository: str, revision: str | None, unwanted: list[str]) -> str:
-    try:
-        return str(
-            huggingface_hub.snapshot_download(
-                repository, revision=revision, ignore_patterns=_NEVER_NEEDED + unwanted
-            )
-        )
-    except Exception as error:
-        raise Refusal(_explain(error, repository, revision), cause="model-unavailable") from None
+    return huggingface_hub.snapshot_download(
+        repository, revision=revision, ignore_patterns=_NEVER_NEEDED + unwanted
+    )
 
 
 def _explain(error: BaseException, repository: str, revision: str | None) -> str:

@@ -16,10 +16,6 @@ from .loading import Loaded
 from .routing import watching_routers
 from .traces import on_host, summarise, top_tokens
 
-# Two fp32 computations of one step agree if no score differs by more than this. It is below what
-# the oracle allows, so that taking the quick way never costs a device its tolerance.
-_AGREEMENT = 5e-5
-
 
 def encode(loaded: Loaded, text: str, steps: int) -> list[int]:
     """The ids of `text`, cut so that `steps` more tokens fit the model."""
@@ -64,12 +60,14 @@ def _prefix_by_prefix(
 
 
 def _agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
+    """Whether two fp32 computations differ by no more than the oracle's floor at any step."""
     if scores.shape != others.shape:
         return False
     watched = torch.tensor(top_tokens(scores))
     top = scores.gather(1, watched)
     difference = (top - others.gather(1, watched)).std(1)
-    return bool((difference <= _AGREEMENT * top.std(1).clamp(min=1.0)).all())
+    floor = torch.maximum(5e-5 * top.std(1), 2e-6 * top.abs().mean(1)).clamp(min=1e-4)
+    return bool((difference <= floor).all())
 
 
 def true_path(
