@@ -36,7 +36,7 @@ def fetch(repository: str, revision: str | None, weights: bool) -> str:
 
 
 def _cached_by_transformers(repository: str, revision: str | None, weights: bool) -> str | None:
-    """transformers fetches only the files that it reads, which the Hub's client calls incomplete."""
+    """transformers fetches only the files it reads, and the Hub's client calls that incomplete."""
     config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
