@@ -149,6 +149,10 @@ def test_extends_merges_tables_replaces_lists_and_appends_rules(read, tmp_path):
     ]
 
 
+def test_a_rule_with_an_empty_reason_still_excludes(read):
+    assert first_cell(read(BASE + "[[exclude]]\nmodel = 'mini'\nreason = ''")).why_excluded("load")
+
+
 def test_a_mistake_in_a_base_names_that_file(read):
     with pytest.raises(MatrixError, match=r"base\.toml: models\.mini\.revison"):
         read("extends = 'base.toml'\nmodels.mini.timeout = 5" + CPU, base=MINI + "revison = 'x'")

@@ -52,7 +52,7 @@ def test_the_matrix_lists_every_causal_architecture(tmp_path):
 
 
 # A hybrid, latent attention with experts, a multimodal wrapper, an encoder, a recurrent model.
-SAMPLE = ["jamba", "deepseek_v3", "gemma3", "bert", "mamba2"]
+SAMPLE = ["zamba", "deepseek_v3", "gemma3", "bert", "mamba2"]
 
 
 @pytest.fixture(scope="module")

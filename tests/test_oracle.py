@@ -208,13 +208,15 @@ def test_memory_must_level_off(reading, leaks):
         ("xpu:0", {}, False),
         ("xpu", {"device": "cpu", "size": 1}, False),
         ("xpu", {"dtype": "fp32"}, False),
-        ("xpu", {"dtype": "fp32", "size": 1}, True),
+        ("xpu", {"dtype": "fp32", "size": 1}, False),
+        ("xpu", {"dtype": "fp32", "loaded_in_fp32": True}, False),
+        ("xpu", {"dtype": "fp32", "loaded_in_fp32": True, "size": 400}, True),
         ("xpu", {"dtype": "fp32", "kept_in_fp32": True}, True),
         ("xpu", {"dtype": "fp16", "size": 1}, False),
     ],
 )
 def test_placement(declared, changes, passes):
-    good = Tensor("w", "xpu:1", "bf16", 1000, False)
+    good = Tensor("w", "xpu:1", "bf16", 1000, kept_in_fp32=False, loaded_in_fp32=False)
     finding = judge_placement(declared, "bf16", [good, replace(good, **changes)], [good])
     assert (finding.problem is None) == passes
 

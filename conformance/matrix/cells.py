@@ -27,7 +27,7 @@ class CellPlan:
 
     def why_excluded(self, check: str) -> str | None:
         rules = (rule for rule in self.exclusions if fnmatchcase(check, rule.check))
-        return next((rule.reason for rule in rules), None)
+        return next((rule.reason or "no reason given" for rule in rules), None)
 
 
 @dataclass(frozen=True)

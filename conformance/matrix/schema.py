@@ -180,7 +180,7 @@ class Exclude(Table):
     target: Glob = "*"
     dtype: Annotated[str, _glob_over("dtype", names.DTYPES, names.dtype_name)] = "*"
     check: Annotated[str, _glob_over("check", names.CHECKS, names.folded)] = "*"
-    reason: str = "no reason given"
+    reason: str = ""
 
     @model_validator(mode="after")
     def _names_something(self) -> "Exclude":

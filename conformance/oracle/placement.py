@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from conformance.oracle.trace import Finding
 
-_SMALL_SHARE_OF_MEAN_SIZE = 0.1
-
 
 @dataclass(frozen=True)
 class Tensor:
@@ -14,13 +12,14 @@ class Tensor:
     dtype: str
     size: int
     kept_in_fp32: bool  # the model declares so
+    loaded_in_fp32: bool  # the model's own code left it so
 
 
 def judge_placement(
     device: str, dtype: str, weights: list[Tensor], outputs: list[Tensor]
 ) -> Finding:
     for what, tensors, may_be_fp32 in (
-        ("weights", weights, _small_or_declared(weights)),
+        ("weights", weights, _fp32_by_design(weights)),
         ("layer outputs", outputs, _few_in_fp32(outputs)),
     ):
         if not tensors:
@@ -39,12 +38,13 @@ def _same_device(found: str, declared: str) -> bool:
     return kind == declared_kind and declared_index in ("", index or "0")
 
 
-def _small_or_declared(weights: list[Tensor]) -> set[Tensor]:
-    """Models keep norms, routers and decay rates in fp32 on purpose, and not all declare it."""
-    small = (
-        _SMALL_SHARE_OF_MEAN_SIZE * sum(weight.size for weight in weights) / max(1, len(weights))
-    )
-    return {weight for weight in weights if weight.kept_in_fp32 or weight.size < small}
+def _fp32_by_design(weights: list[Tensor]) -> set[Tensor]:
+    """Models keep norms, routers and decay rates in fp32 on purpose, and not all declare it.
+
+    Those are small; a model that loads its matrices so has ignored the dtype.
+    """
+    mean_size = sum(weight.size for weight in weights) / max(1, len(weights))
+    return {w for w in weights if w.kept_in_fp32 or (w.loaded_in_fp32 and w.size < mean_size)}
 
 
 def _few_in_fp32(outputs: list[Tensor]) -> set[Tensor]:

@@ -33,6 +33,7 @@ class Loaded:
     stack: Stack
     files: dict[str, Any]
     missing: list[str]
+    loaded_in_fp32: set[str]  # the weights that the model's own code left so, before any stack
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -74,7 +75,9 @@ def load(files: dict[str, Any], dtype: str, stack: dict[str, Any]) -> Loaded:
             **arguments,
         )
     _neutralise_generation_settings(model)
-    return Loaded(chosen.place(model.eval()), chosen, files, sorted(report["missing_keys"]))
+    in_fp32 = {name for name, weight in model.named_parameters() if weight.dtype == torch.float32}
+    missing = sorted(report["missing_keys"])
+    return Loaded(chosen.place(model.eval()), chosen, files, missing, in_fp32)
 
 
 def load_for_reference(files: dict[str, Any], dtype: str) -> Loaded:

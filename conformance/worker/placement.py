@@ -33,6 +33,7 @@ def observe_placement(loaded: Loaded) -> dict[str, list[dict[str, Any]]]:
             "dtype": _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)),
             "size": tensor.numel(),
             "kept_in_fp32": any(part in name for part in kept),
+            "loaded_in_fp32": name in loaded.loaded_in_fp32,
         }
 
     def record(name: str, module: Any, inputs: Any, output: Any) -> None:
