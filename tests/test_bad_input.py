@@ -92,6 +92,20 @@ def test_with_no_reference_the_checks_that_need_none_still_run(run):
     assert outcomes == [("pass", "load"), ("pass", "load"), ("error", "reference")]
 
 
+def test_a_reference_that_dies_in_one_targets_environment_spoils_no_other(run, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "sitecustomize.py").write_text(
+        "import os, torch\n"
+        "if os.environ.get('TORCH_DEVICE_BACKEND_AUTOLOAD') == '0':\n"
+        "    torch.Tensor.logsumexp = lambda *arguments: os.abort()\n"
+    )
+    spoilt = '[targets.spoilt]\ndevice = "cpu"\nenv.PYTHONPATH = "lib"\n'
+    finished = run(TOP + MINI + spoilt + CPU, env={"CONFORMANCE_CACHE": str(tmp_path / "own")})
+    case = finished.case(target="spoilt", check="decode")
+    assert (case["verdict"], case["stage"], case["cause"]) == ("error", "reference", "crash")
+    assert finished.not_passed(target="cpu") == []
+
+
 def test_a_damaged_store_is_named_and_mended(run, tmp_path):
     env = {"CONFORMANCE_CACHE": str(tmp_path / "own")}
     first = run(TOP + MINI + CPU, env=env)

@@ -1,6 +1,7 @@
 """Answers a cell's questions from the store, and has a worker compute what is not there."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class Library:
     ) -> None:
         self._helpers = Helpers(progress)
         self._store = Store(cache / "references", warn)
-        self._failed: dict[str, Trouble] = {}  # for this run only: the store keeps no failure
+        self._failed: dict[tuple[str, str, str], Trouble] = {}
         self._held: str | None = None  # the dtype in which the current cell's model is loaded
         self.checkpoints = Checkpoints(cache, self._helpers, warn)
         self.computed = 0
@@ -75,7 +76,8 @@ class Library:
     ) -> tuple[str, Any]:
         environment, timeout = environments.for_reference(cell), cell.reference_timeout
         checkpoint = self.checkpoints.of_reference(cell)
-        computer = self._helpers.describe(environment, timeout)
+        with self._failing_once(cell, "start"):
+            computer = self._helpers.describe(environment, timeout)
         if basis is None:
             how = [checkpoint.files[name] for name in ("load", "auto_class", "trust_remote_code")]
             software = [worker_digest(), computer["torch"], computer["transformers"]]
@@ -83,14 +85,9 @@ class Library:
             key = digest_of([checkpoint.digest, how, inputs, software])
         else:
             key = digest_of([basis, dtype, computer["instructions"]])
-        if key in self._failed:
-            raise self._failed[key]
         if (value := self._store.get(key)) is None:
-            try:
+            with self._failing_once(cell, key):
                 value = self._compute(cell, checkpoint.files, dtype, asked, what)
-            except Trouble as trouble:
-                self._failed[key] = trouble
-                raise
             self._store.put(key, value)
             self.computed += 1
         elif key not in self._seen:
@@ -113,25 +110,28 @@ class Library:
                 return ask(asked.operation, files=files, **asked.arguments)
             if self._held != dtype:
                 self._held = None
-                self._load_once(
-                    cell, dtype, lambda: ask("load_for_reference", files=files, dtype=dtype)
-                )
+                with self._failing_once(cell, f"load in {dtype}"):
+                    ask("load_for_reference", files=files, dtype=dtype)
                 self._held = dtype
             return ask(asked.operation, **asked.arguments)
         except Died:
             self._held = None
             raise
 
-    def _load_once(self, cell: CellPlan, dtype: str, load: Callable[[], Any]) -> None:
-        """A model that will not load, or hangs at it, is not tried again for every check."""
-        key = f"load {cell.id.model} {cell.id.target} {dtype}"
-        if key not in self._failed:
-            try:
-                load()
-                return
-            except Trouble as trouble:
-                self._failed[key] = trouble
-        raise self._failed[key]
+    @contextlib.contextmanager
+    def _failing_once(self, cell: CellPlan, step: str) -> Iterator[None]:
+        """A step that failed, perhaps after a long hang, is not tried again for every check.
+
+        Other models and targets get their own try: the fault may lie in this one's settings.
+        """
+        attempt = (cell.id.model, cell.id.target, step)
+        if attempt in self._failed:
+            raise self._failed[attempt]
+        try:
+            yield
+        except Trouble as trouble:
+            self._failed[attempt] = trouble
+            raise
 
     def _release(self, cell: CellPlan) -> None:
         """Give the memory back before the target loads the model."""
