@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.running import execute
 
 
-def layered_python(folder, *install):
+def layered_python(folder, *install, hiding=()):
     """The python of a new environment, in which `install` goes over our own packages."""
     python = folder / "bin" / "python"
     for command in (
@@ -20,7 +20,7 @@ def layered_python(folder, *install):
     borrowed = folder / "borrowed"
     borrowed.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.startswith("kernels"):  # an old transformers would import ours, and fail
+        if not entry.name.startswith(hiding):
             (borrowed / entry.name).symlink_to(entry)
     (packages / "borrowed.pth").write_text(str(borrowed))
     return python

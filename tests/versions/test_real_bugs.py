@@ -31,7 +31,8 @@ MAMBA = 'architecture = "mamba"'
 def test_the_bad_release_is_red_and_the_good_one_green(run, tmp_path, model, bad, good, check):
     matrix = f'dtypes = ["fp32", "bf16"]\nlengths = [512]\n[models.subject]\n{model}\n'
     for name, version in (("bad", bad), ("good", good)):
-        python = layered_python(tmp_path / name, f"transformers=={version}")
+        # An old transformers would import our newer `kernels`, and fail.
+        python = layered_python(tmp_path / name, f"transformers=={version}", hiding="kernels")
         matrix += f"[targets.{name}]\ndevice = 'cpu'\npython = '{python}'\n"
     finished = run(matrix)
     print(finished.output)
