@@ -3,15 +3,26 @@
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from conformance.matrix import names
 from conformance.matrix.layers import MatrixError
-from conformance.matrix.schema import Document, Exclude, Model, Reference, Target
+from conformance.matrix.schema import (
+    Document,
+    Exclude,
+    Known,
+    Model,
+    Quantization,
+    Reference,
+    Rule,
+    Target,
+)
 from conformance.results.case import CellId
 from conformance.results.secrets import Scrubber
 
 MAX_CASES = 100_000
 MAX_RULES = 1_000
+_Rule = TypeVar("_Rule", bound=Rule)
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,12 @@ class CellPlan:
     reference_timeout: float
     lengths: list[int]
     exclusions: list[Exclude]
+    known: list[Known]  # those whose model, target and dtype match
+    quantization: Quantization | None  # for a dtype that is a name from [quantizations]
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.id.dtype not in names.FLOAT_DTYPES
 
     def why_excluded(self, check: str) -> str | None:
         rules = (rule for rule in self.exclusions if fnmatchcase(check, rule.check))
@@ -40,17 +57,23 @@ class Matrix:
 
 
 def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
-    if len(document.exclude) > MAX_RULES:
-        raise MatrixError(file, ("exclude",), f"the limit is {MAX_RULES:,} rules; use globs.")
+    for key in ("exclude", "known"):
+        if len(getattr(document, key)) > MAX_RULES:
+            raise MatrixError(file, (key,), f"the limit is {MAX_RULES:,} rules; use globs.")
     too_many = MatrixError(file, (), f"the limit is {MAX_CASES:,} cases; split the matrix.")
     if len(document.models) * len(document.targets) * len(document.checks) > MAX_CASES:
         raise too_many
 
     rules_by_model = {name: _matching(document.exclude, "model", name) for name in document.models}
+    known_by_model = {name: _matching(document.known, "model", name) for name in document.models}
     cells: dict[str, CellPlan] = {}
     taken: dict[str, CellId] = {}
     for target_name, target in document.targets.items():
+        for dtype in target.dtypes or ():
+            if reason := _why_unable(document, target, dtype):
+                raise MatrixError(file, ("targets", target_name, "dtypes"), f"{reason}; remove it.")
         for model_name, model in document.models.items():
+            known = _matching(known_by_model[model_name], "target", target_name)
             rules = _matching(rules_by_model[model_name], "target", target_name)
             reference = _reference(model, target)
             for dtype in _dtypes(document, model, target):
@@ -61,6 +84,9 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
                         f"would both be called {cell}; rename one."
                     )
                     raise MatrixError(file, ("models", model_name), problem)
+                exclusions = _matching(rules, "dtype", dtype)
+                if reason := _why_unable(document, target, dtype):
+                    exclusions.append(Exclude(check="*", reason=reason))
                 cells[str(cell)] = CellPlan(
                     id=cell,
                     model=model,
@@ -69,7 +95,9 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
                     timeout=max(model.timeout or 0, target.timeout or 0) or document.timeout,
                     reference_timeout=model.timeout or document.timeout,
                     lengths=sorted(model.lengths or document.lengths),
-                    exclusions=_matching(rules, "dtype", dtype),
+                    exclusions=exclusions,
+                    known=_matching(known, "dtype", dtype),
+                    quantization=document.quantizations.get(dtype),
                 )
         if len(cells) * len(document.checks) > MAX_CASES:
             raise too_many
@@ -78,14 +106,26 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
     return cells
 
 
-def _matching(rules: list[Exclude], field: str, name: str) -> list[Exclude]:
+def _matching(rules: list[_Rule], field: str, name: str) -> list[_Rule]:
     return [rule for rule in rules if fnmatchcase(name.lower(), getattr(rule, field))]
 
 
 def _dtypes(document: Document, model: Model, target: Target) -> list[str]:
     if model.dtypes and target.dtypes:
         return [dtype for dtype in model.dtypes if dtype in target.dtypes]
-    return model.dtypes or target.dtypes or document.dtypes
+    return model.dtypes or target.dtypes or document.dtypes or list(target.facts.dtypes)
+
+
+def _why_unable(document: Document, target: Target, dtype: str) -> str | None:
+    facts, scheme = target.facts, document.quantizations.get(dtype)
+    plain = f"int{scheme.bits}" if scheme else dtype
+    if plain not in (*facts.dtypes, *facts.other_dtypes):
+        return f"the {target.stack} stack has no {plain}"
+    settings = scheme.model_dump(exclude={"bits"}, exclude_none=True) if scheme else {}
+    for key, value in settings.items():
+        if key not in facts.tunes or value not in (facts.tunes[key] or (value,)):
+            return f"the {target.stack} stack cannot set `{key}` as {dtype} asks"
+    return None
 
 
 def _reference(model: Model, target: Target) -> Reference:
@@ -96,5 +136,8 @@ def _reference(model: Model, target: Target) -> Reference:
         source=located.source,
         revision=located.revision,
         python=own.python or inherited.python or target.python,
+        launcher=next(
+            each for each in (own.launcher, inherited.launcher, target.launcher) if each is not None
+        ),
         env={**inherited.env, **own.env},
     )

@@ -110,7 +110,7 @@ class Layers:
                 if not isinstance(into.get(name), dict):
                     into[name] = {}
                 self._merge(into[name], value, here, file)
-            elif here == ("exclude",) and isinstance(value, list):
+            elif here in (("exclude",), ("known",)) and isinstance(value, list):
                 if not isinstance(into.setdefault(name, []), list):
                     continue  # validation reports the base's mistake
                 for rule in value:
@@ -144,7 +144,7 @@ def _with_folded_keys(value: Any, key: Key, file: Path) -> Any:
         return value
     table = {}
     for typed, item in value.items():
-        name = names.folded(typed).replace("-", "_") if table_at(key) else typed
+        name = names.key_name(typed) if table_at(key) else typed
         if name in table:
             raise MatrixError(file, (*key, name), "is given twice, in two spellings; keep one.")
         table[name] = _with_folded_keys(item, (*key, name), file)

@@ -3,25 +3,31 @@
 import difflib
 from collections.abc import Iterable
 
-DTYPES = ("fp32", "bf16", "fp16")
+FLOAT_DTYPES = ("fp32", "bf16", "fp16")
+DTYPES = (*FLOAT_DTYPES, "int8", "int4", "fp8", "native")
 DEVICE_KINDS = ("cpu", "cuda", "hpu", "xpu", "npu", "mps")
 CHECKS = (
     *("load", "placement", "tokenizer", "decode", "generate", "chat"),
     *("long", "batch", "repeat", "sample", "beam", "soak"),
 )
 DEFAULT_CHECKS = tuple(check for check in CHECKS if check != "soak")
-# Each stack with its options. Listed here, because validation must not import a stack.
-STACK_OPTIONS: dict[str, tuple[str, ...]] = {"torch": ()}
+_PYTEST_MARKERS = ("skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings")
+MARKERS_TAKEN = (*DTYPES, *DEVICE_KINDS, *CHECKS, *_PYTEST_MARKERS)
 
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float32", "f32", "float"), "fp32"),
     **dict.fromkeys(("float16", "f16", "half"), "fp16"),
+    **dict.fromkeys(("float8", "f8", "float8_e4m3fn"), "fp8"),
     "bfloat16": "bf16",
 }
 
 
 def folded(name: str) -> str:
     return name.strip().lower()
+
+
+def key_name(spelling: str) -> str:
+    return folded(spelling).replace("-", "_")
 
 
 def dtype_name(spelling: str) -> str:

@@ -26,9 +26,10 @@ _PROBLEMS = {
     "bool_type": "must be true or false, with no quotes.",
     "float_type": "must be a number, with no quotes.",
     "int_type": "must be a whole number, with no quotes.",
+    "date_type": "must be a day, like 2031-01-31.",
     "dict_type": "must be a table.",
     "model_type": "must be a table.",
-    "list_type": "must be a list (for rules, write [[exclude]] with double brackets).",
+    "list_type": "must be a list (for rules, write [[exclude]] or [[known]] with double brackets).",
 }
 
 
@@ -40,8 +41,10 @@ def read_matrix(matrix: str, folder: Path, environment: Mapping[str, str]) -> Ma
     layers = Layers(Variables(environment))
     layers.add(file)
     expanded = _expanded(layers.table, (), layers)
+    schemes = expanded.get("quantizations")
+    context = {"quantizations": list(map(names.folded, schemes if type(schemes) is dict else ()))}
     try:
-        document = Document.model_validate(expanded)
+        document = Document.model_validate(expanded, context=context)
     except ValidationError as error:
         raise _explained(error, layers) from None
 
@@ -93,12 +96,14 @@ def _expanded_text(text: str, key: Key, layers: Layers) -> str:
             text = layers.variables.expand(text).strip()
             on_hub = _HUB_ID.fullmatch(text) and not os.path.exists(folder / text)
             return text if on_hub or not text else _absolute(text, folder)
+        case ("artifact",):
+            return _absolute(layers.variables.expand(text).strip(), folder)
         case ("python",):
             text = layers.variables.expand(text).strip()
             return _absolute(text, folder) if os.path.dirname(text) else text
         case ("env", name) if name in PATH_VARIABLES:
             return absolute_entries(layers.variables.expand(text), folder)
-        case ("env" | "options" | "revision", *_):
+        case ("env" | "options" | "revision" | "launcher", *_):
             return layers.variables.expand(text)
     return text
 

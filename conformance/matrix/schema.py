@@ -1,121 +1,56 @@
-"""The keys of a matrix file, and the values that each takes."""
+"""The tables of a matrix file, and their keys."""
 
-import re
 import socket
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     JsonValue,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
 from conformance.matrix import names
+from conformance.matrix.stacks import STACKS, StackFacts
+from conformance.matrix.values import (
+    CheckGlob,
+    Checks,
+    Command,
+    Day,
+    Device,
+    DtypeGlob,
+    Dtypes,
+    Env,
+    FloatDtype,
+    Glob,
+    Lengths,
+    Name,
+    Seconds,
+    Table,
+    Text,
+    one_of,
+)
+from conformance.results.causes import CAUSES
 
 FORMAT = 1
-_WEEK = 7 * 24 * 3600
 _SET_BY_THE_CELL = ("dtype", "torch_dtype", "device", "device_map", "output_loading_info")
 _MODEL_KEYS_IN_LOAD = ("revision", "trust_remote_code")
-
-
-def _one_of(what: str, valid: Iterable[str], spelt: Callable[[str], str]) -> Callable[[str], str]:
-    def check(value: str) -> str:
-        if spelt(value) not in valid:
-            raise ValueError(f"unknown {what} {value!r}; {names.suggestion(spelt(value), valid)}")
-        return spelt(value)
-
-    return check
-
-
-def _glob_over(what: str, valid: Iterable[str], spelt: Callable[[str], str]) -> AfterValidator:
-    def check(pattern: str) -> str:
-        if not any(fnmatchcase(name, spelt(pattern)) for name in valid):
-            raise ValueError(f"{pattern!r} matches no {what}; {names.suggestion(pattern, valid)}")
-        return spelt(pattern)
-
-    return AfterValidator(check)
-
-
-def _device(value: str) -> str:
-    kind, colon, index = names.folded(value).partition(":")
-    _one_of("device", names.DEVICE_KINDS, names.folded)(kind)
-    if colon and not re.fullmatch(r"[0-9]{1,2}", index):
-        raise ValueError(f"{value!r} has no card number after the colon; write it like '{kind}:1'.")
-    if colon and kind == "cpu":
-        raise ValueError("the CPU has no cards; write 'cpu'.")
-    return f"{kind}:{int(index)}" if colon else kind
-
-
-def _name(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}", value):
-        raise ValueError("a name is up to 100 letters, digits and . _ + -; rename it.")
-    return value
-
-
-def _variable_name(value: str) -> str:
-    if not re.fullmatch(r"[^=\0]+", value):
-        raise ValueError("this cannot be the name of an environment variable; rename it.")
-    return value
-
-
-def _no_nul(value: str) -> str:
-    if "\0" in value:
-        raise ValueError("holds a NUL character; remove it.")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
-
-
-def _unique(values: list[Any]) -> list[Any]:
-    return list(dict.fromkeys(values))
-
-
-def _number_as_text(value: Any) -> Any:
-    return str(value) if type(value) is int else value
-
-
-_AS_LIST = (Field(min_length=1), BeforeValidator(_listed), AfterValidator(_unique))
-Name = Annotated[str, AfterValidator(_name)]
-Text = Annotated[
-    str, Field(min_length=1), AfterValidator(_no_nul), BeforeValidator(_number_as_text)
-]
-Dtype = Annotated[str, AfterValidator(_one_of("dtype", names.DTYPES, names.dtype_name))]
-Check = Annotated[str, AfterValidator(_one_of("check", names.CHECKS, names.folded))]
-Stack = Annotated[str, AfterValidator(_one_of("stack", names.STACK_OPTIONS, names.folded))]
-Dtypes = Annotated[list[Dtype], _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
-Checks = Annotated[list[Check], _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
-Length = Annotated[int, Field(ge=2, le=1_048_576)]
-Lengths = Annotated[list[Length], Field(max_length=32), _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
-Seconds = Annotated[float, Field(gt=0, le=_WEEK)]
-Env = dict[
-    Annotated[str, AfterValidator(_variable_name)],
-    Annotated[str, AfterValidator(_no_nul), BeforeValidator(_number_as_text)],
-]
-Glob = Annotated[str, AfterValidator(names.folded)]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, protected_namespaces=())
 
 
 class Reference(Table):
     source: Text | None = None
     revision: Text | None = None
     python: Text | None = None
+    launcher: Command | None = None
     env: Env = {}
 
 
 class Model(Table):
     source: Text | None = None
     revision: Text | None = None
+    artifact: Text | None = None
     trust_remote_code: bool = False
     tokenizer: Text | None = None
     auto_class: Text | None = None
@@ -140,6 +75,8 @@ class Model(Table):
             raise ValueError("`config` shapes a miniature; add `miniature = true`, or use `load`.")
         if self.is_miniature and self.reference.source:
             raise ValueError("a miniature is its own reference; remove `reference.source`.")
+        if self.is_miniature and self.artifact:
+            raise ValueError("nothing can have been exported from a miniature; remove `artifact`.")
         for key in self.load:
             if key in _SET_BY_THE_CELL:
                 raise ValueError(f"`load.{key}` is set by the cell's target and dtype; remove it.")
@@ -149,11 +86,13 @@ class Model(Table):
 
 
 class Target(Table):
-    device: Annotated[str, AfterValidator(_device)]
-    stack: Stack = "torch"
-    options: dict[str, JsonValue] = {}
+    device: Device
+    stack: Annotated[str, one_of("stack", STACKS)] = "torch"
+    options: dict[str, JsonValue] = Field({}, validate_default=True)  # with the stack's defaults
     python: Text | None = None
+    launcher: Command = []
     env: Env = {}
+    cards: Annotated[int, Field(ge=1, le=64)] = 1
     required: bool = False
     dtypes: Dtypes | None = None
     timeout: Seconds | None = None
@@ -163,25 +102,83 @@ class Target(Table):
     def kind(self) -> str:
         return self.device.partition(":")[0]
 
-    @model_validator(mode="after")
-    def _has_known_options(self) -> "Target":
-        valid = names.STACK_OPTIONS[self.stack]
-        for option in self.options:
-            if option not in valid:
+    @property
+    def facts(self) -> StackFacts:
+        return STACKS[self.stack]
+
+    @property
+    def stack_variables(self) -> dict[str, str]:
+        return self.facts.options.model_validate(self.options).variables()
+
+    @field_validator("options")
+    @classmethod
+    def _are_the_stacks(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if (stack := info.data.get("stack")) is None:  # it has an error of its own
+            return options
+        table = STACKS[stack].options
+        spelt = {names.key_name(typed): value for typed, value in options.items()}
+        if len(spelt) < len(options):
+            raise ValueError("an option is given twice, in two spellings; keep one.")
+        for option in spelt:
+            if option not in table.model_fields:
                 raise ValueError(
-                    f"the {self.stack} stack has no option {option!r}; "
-                    + names.suggestion(option, valid)
+                    f"the {stack} stack has no option {option!r}; "
+                    + names.suggestion(option, table.model_fields)
                 )
+        return table.model_validate(spelt).model_dump()
+
+    @model_validator(mode="after")
+    def _suits_its_stack(self) -> "Target":
+        if self.kind not in self.facts.kinds:
+            kinds = " or ".join(self.facts.kinds)
+            raise ValueError(f"the {self.stack} stack has no {self.kind} device; use {kinds}.")
+        if self.cards > 1 and not self.facts.tensor_parallel:
+            raise ValueError(
+                f"the {self.stack} stack cannot run one model over several cards; remove `cards`."
+            )
+        for name, value in self.stack_variables.items():
+            if name == "PT_HPU_LAZY_MODE" and self.env.get(name, value) != value:
+                raise ValueError(f"`env.{name}` contradicts `options.mode`; remove it.")
         return self
 
 
-class Exclude(Table):
+class Quantization(Table):
+    """A key that is left out takes the stack's default."""
+
+    bits: int
+    group_size: int | None = None  # -1 is a whole row
+    symmetric: bool | None = None
+    compute: FloatDtype | None = None
+    activations: Annotated[str, one_of("activation dtype", ("int8", "none"))] | None = None
+    kv_cache: (
+        Annotated[str, one_of("cache dtype", (*names.FLOAT_DTYPES, "int8"), names.dtype_name)]
+        | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> "Quantization":
+        if self.bits not in (4, 8):
+            raise ValueError("`bits` is 4 or 8; correct it.")
+        if self.group_size is not None and self.group_size != -1 and self.group_size < 8:
+            raise ValueError("`group_size` is 8 or more, or -1 for a whole row; correct it.")
+        return self
+
+
+def _free_name(name: str) -> str:
+    if names.dtype_name(name) in names.MARKERS_TAKEN:
+        raise ValueError("this name is a marker already; choose another, such as q4-g32.")
+    return names.folded(name)
+
+
+class Rule(Table):
     model: Glob = "*"
     target: Glob = "*"
-    dtype: Annotated[str, _glob_over("dtype", names.DTYPES, names.dtype_name)] = "*"
-    check: Annotated[str, _glob_over("check", names.CHECKS, names.folded)] = "*"
+    dtype: DtypeGlob = "*"
+    check: CheckGlob = "*"
     reason: str = ""
 
+
+class Exclude(Rule):
     @model_validator(mode="after")
     def _names_something(self) -> "Exclude":
         if not self.model_fields_set - {"reason"}:
@@ -189,17 +186,25 @@ class Exclude(Table):
         return self
 
 
+class Known(Rule):
+    cause: Annotated[str, one_of("cause", CAUSES)]
+    max_tolerance_used: Annotated[float, Field(gt=1)] | None = None
+    expires: Day | None = None
+
+
 class Document(Table):
     format: int = FORMAT
     extends: list[str] = []
     lab: Text = Field(default_factory=socket.gethostname)
-    dtypes: Dtypes = list(names.DTYPES)
+    dtypes: Dtypes | None = None  # default: each stack's own
     checks: Checks = list(names.DEFAULT_CHECKS)
     timeout: Seconds = 600
     lengths: Lengths = [512, 1024, 2048]
     models: dict[Name, Model] = Field(min_length=1)
     targets: dict[Name, Target] = Field(min_length=1)
+    quantizations: dict[Annotated[Name, AfterValidator(_free_name)], Quantization] = {}
     exclude: list[Exclude] = []
+    known: list[Known] = []
 
 
 Key = tuple[str | int, ...]
@@ -218,4 +223,8 @@ def table_at(key: Key) -> type[Table] | None:
             return Reference
         case ("exclude", int()):
             return Exclude
+        case ("known", int()):
+            return Known
+        case ("quantizations", _):
+            return Quantization
     return None

@@ -9,12 +9,12 @@ from typing import Any
 from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
 from conformance.plugin.cell import Cell, Notes
+from conformance.plugin.rows import row
 from conformance.plugin.seat import Seat, stack_request
 from conformance.references.library import Library
 from conformance.results.case import Case, Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.results.secrets import Scrubber
-from conformance.results.text import last_lines, one_line
 from conformance.supervisor import environments
 from conformance.supervisor.slot import Slot
 from conformance.supervisor.trouble import Trouble
@@ -68,7 +68,7 @@ class Bench:
         self._worker_is_suspect |= (
             outcome.stage is not Stage.COMPARE and outcome.verdict is Verdict.FAIL
         )
-        return self._case(cell, check, outcome, note, time.monotonic() - started)
+        return row(cell, check, outcome, note, time.monotonic() - started, self._scrubber)
 
     def close(self) -> None:
         self._slot.close()
@@ -78,6 +78,7 @@ class Bench:
         plan = cell.plan
         # Remote code stays imported, and may have patched torch for the whole process.
         spoilt = self._worker_is_suspect or plan.model.trust_remote_code
+        spoilt |= not plan.target.facts.reuses_worker
         if spoilt or plan.id.target != following.id.target:
             self._slot.close()
         elif self._slot.worker is not None:
@@ -105,28 +106,6 @@ class Bench:
         message = f"The target is required, but {facts['absent']}."
         return replace(
             absent, verdict=Verdict.ERROR, message=message, cause="absent", blame="environment"
-        )
-
-    def _case(
-        self, cell: Cell, check: str, outcome: Outcome, note: str | None, seconds: float
-    ) -> Case:
-        scrub, notes = self._scrubber.text, cell.notes
-        return Case(
-            **cell.plan.id._asdict(),
-            check=check,
-            verdict=outcome.verdict,
-            stage=outcome.stage,
-            cause=outcome.cause,
-            blame=outcome.blame,
-            # Scrubbed before they are cut, or half a secret could stay.
-            message=one_line(scrub(outcome.message)),
-            log=last_lines(scrub(outcome.log)) if outcome.log else None,
-            note=one_line(scrub(note)) if note else None,
-            tolerance_used=notes.tolerance_used,
-            evidence=notes.evidence,
-            model_digest=cell.model_digest,
-            reference_digest=notes.reference_digest,
-            seconds=round(seconds, 3),
         )
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from conformance.matrix import names
 from conformance.matrix.cells import CellPlan, Matrix
+from conformance.matrix.stacks import STACKS
 
 FIXTURE = "conformance_cell"
 MARKER = "conformance_check"
@@ -31,8 +32,8 @@ class Cases:
         config.addinivalue_line("markers", f"{MARKER}(name): a question asked of every cell")
         for what, markers in (
             ("device", names.DEVICE_KINDS),
-            ("stack", names.STACK_OPTIONS),
-            ("dtype", names.DTYPES),
+            ("stack", STACKS),
+            ("dtype", [*names.DTYPES, *matrix.document.quantizations]),
             ("check", names.CHECKS),
         ):
             for marker in markers:

@@ -15,16 +15,15 @@ from conformance.matrix.cells import Matrix
 from conformance.plugin.bench import Bench
 from conformance.plugin.cases import FIXTURE, cell_name_of, check_of, reference_kind_of
 from conformance.plugin.cell import Cell
+from conformance.plugin.exports import CASE
 from conformance.plugin.progress import Progress
 from conformance.plugin.recording import open_run, record_probe
 from conformance.plugin.summary import print_summary
 from conformance.references.library import Library
 from conformance.references.store import cache_folder
-from conformance.results.case import Case, CaseId, Verdict
+from conformance.results.case import CaseId, Verdict
 from conformance.results.folder import Run, RunFolderError, RunWriter, now, read_run
 from conformance.results.grid import reached_a_device
-
-_CASE = pytest.StashKey[Case]()
 
 
 class Running:
@@ -95,7 +94,7 @@ class Running:
         case = self._bench.run(cell, check, partial(pyfuncitem.obj, **arguments))
         self._progress.resume()
         self._writer.append(case)
-        pyfuncitem.stash[_CASE] = case
+        pyfuncitem.stash[CASE] = case
         if case.verdict is Verdict.SKIP:
             pytest.skip(case.message)
         if case.verdict.is_red:
@@ -106,8 +105,8 @@ class Running:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        if report.when == "call" and _CASE in item.stash:
-            report.conformance_verdict = item.stash[_CASE].verdict.value
+        if report.when == "call" and CASE in item.stash:
+            report.conformance_verdict = item.stash[CASE].verdict.value
         return report
 
     @pytest.hookimpl(tryfirst=True)

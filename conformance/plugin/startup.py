@@ -11,6 +11,7 @@ from conformance.matrix.cells import Matrix
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
 from conformance.plugin.cases import Cases
+from conformance.plugin.exports import Exports
 from conformance.plugin.running import Running
 from conformance.results.folder import RunFolderError, refuse_if_taken
 
@@ -36,6 +37,7 @@ def start(config: pytest.Config) -> None:
     required = _required_targets(matrix, config.getoption("conformance_require"))
     config.pluginmanager.register(Cases(config, matrix), "conformance-cases")
     config.pluginmanager.register(Running(config, matrix, folder, required), "conformance-running")
+    config.pluginmanager.register(Exports(config), "conformance-exports")
 
 
 def _collect_the_checks(config: pytest.Config) -> None:

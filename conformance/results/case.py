@@ -69,3 +69,7 @@ class Case(CaseId):
     seconds: float = 0.0
     log: str | None = None
     note: str | None = None
+    advice: str | None = None
+    location: str | None = None  # the line at fault, as "file:line in function: code"
+    card: str | None = None
+    scheme: str | None = None  # of a quantised cell, as read from the loaded model

@@ -13,6 +13,8 @@ class Outcome(Exception):
     cause: str | None = None
     blame: str | None = None
     log: str | None = None
+    advice: str | None = None
+    location: str | None = None
 
     def __str__(self) -> str:
         return self.message

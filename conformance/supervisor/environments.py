@@ -32,7 +32,7 @@ def _inherited() -> dict[str, str]:
 
 
 def for_target(target: Target) -> Environment:
-    return Environment.of(target.python, {**_inherited(), **target.env})
+    return Environment.of(target.python, {**_inherited(), **target.stack_variables, **target.env})
 
 
 def for_files(target: Target) -> Environment:

@@ -1,0 +1,55 @@
+"""The `conformance` command. Each module here is a subcommand of its name.
+
+A module has `HELP`, `configure(parser)` and `execute(options) -> int`. It imports what is slow
+inside `execute`. With `PASSES_ON = True`, unknown arguments reach it as `options.rest`.
+"""
+
+import argparse
+import importlib
+import importlib.metadata
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from conformance.matrix.names import suggestion
+
+USAGE_ERROR = 4
+
+
+class UsageError(Exception):
+    """Ends a command with exit code 4. The message has the next step."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_ERROR, f"{self.format_usage()}ERROR: {message}\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(
+        prog="conformance",
+        description="Judge LLMs on a device against a CPU fp32 reference.",
+    )
+    version = importlib.metadata.version("llm-conformance")
+    parser.add_argument("--version", action="version", version=f"llm-conformance {version}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {
+        found.name.replace("_", "-"): importlib.import_module(f"{__name__}.{found.name}")
+        for found in pkgutil.iter_modules(__path__)
+    }
+    for name, command in commands.items():
+        command.configure(subparsers.add_parser(name, help=command.HELP, allow_abbrev=False))
+
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words and not words[0].startswith("-") and words[0] not in commands:
+        parser.error(f"unknown command {words[0]!r}; {suggestion(words[0], commands)}")
+    options, rest = parser.parse_known_args(words)
+    command, options.rest = commands[options.command], rest
+    if rest and not getattr(command, "PASSES_ON", False):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return int(command.execute(options))
+    except UsageError as error:
+        print(f"ERROR: {error}", file=sys.stderr)
+        return USAGE_ERROR

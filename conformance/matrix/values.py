@@ -1,0 +1,129 @@
+"""The kinds of value that a matrix holds, with the spellings that each takes."""
+
+import re
+from collections.abc import Callable, Iterable
+from datetime import date
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from conformance.matrix import names
+
+_WEEK = 7 * 24 * 3600
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, protected_namespaces=())
+
+
+def chosen(what: str, value: str, valid: Iterable[str], spelt: Callable[[str], str]) -> str:
+    if spelt(value) not in valid:
+        raise ValueError(f"unknown {what} {value!r}; {names.suggestion(spelt(value), valid)}")
+    return spelt(value)
+
+
+def one_of(
+    what: str, valid: Iterable[str], spelt: Callable[[str], str] = names.folded
+) -> AfterValidator:
+    return AfterValidator(lambda value: chosen(what, value, valid, spelt))
+
+
+def _matching(what: str, pattern: str, valid: Iterable[str], spelt: Callable[[str], str]) -> str:
+    if not any(fnmatchcase(name, spelt(pattern)) for name in valid):
+        raise ValueError(f"{pattern!r} matches no {what}; {names.suggestion(pattern, valid)}")
+    return spelt(pattern)
+
+
+def _dtypes(info: ValidationInfo) -> list[str]:
+    return [*names.DTYPES, *(info.context or {}).get("quantizations", ())]
+
+
+def _dtype(value: str, info: ValidationInfo) -> str:
+    return chosen("dtype", value, _dtypes(info), names.dtype_name)
+
+
+def _dtype_glob(pattern: str, info: ValidationInfo) -> str:
+    return _matching("dtype", pattern, _dtypes(info), names.dtype_name)
+
+
+def _check_glob(pattern: str) -> str:
+    return _matching("check", pattern, names.CHECKS, names.folded)
+
+
+def _device(value: str) -> str:
+    kind, colon, index = names.folded(value).partition(":")
+    chosen("device", kind, names.DEVICE_KINDS, names.folded)
+    if colon and not re.fullmatch(r"[0-9]{1,2}", index):
+        raise ValueError(f"{value!r} has no card number after the colon; write it like '{kind}:1'.")
+    if colon and kind == "cpu":
+        raise ValueError("the CPU has no cards; write 'cpu'.")
+    return f"{kind}:{int(index)}" if colon else kind
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}", value):
+        raise ValueError("a name is up to 100 letters, digits and . _ + -; rename it.")
+    return value
+
+
+def _variable_name(value: str) -> str:
+    if not re.fullmatch(r"[^=\0]+", value):
+        raise ValueError("this cannot be the name of an environment variable; rename it.")
+    return value
+
+
+def _no_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("holds a NUL character; remove it.")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _unique(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _day(value: Any) -> Any:
+    try:
+        return date.fromisoformat(value.strip()) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError(f"{value!r} is not a day; write it like 2031-01-31.") from None
+
+
+def _words(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError('must be a list of words, like ["ssh", "host"].')
+    return value
+
+
+_AS_LIST = (Field(min_length=1), BeforeValidator(_listed), AfterValidator(_unique))
+Name = Annotated[str, AfterValidator(_name)]
+Text = Annotated[
+    str, Field(min_length=1), AfterValidator(_no_nul), BeforeValidator(_number_as_text)
+]
+Device = Annotated[str, AfterValidator(_device)]
+FloatDtype = Annotated[str, one_of("float dtype", names.FLOAT_DTYPES, names.dtype_name)]
+Dtype = Annotated[str, AfterValidator(_dtype)]
+Check = Annotated[str, one_of("check", names.CHECKS)]
+Dtypes = Annotated[list[Dtype], _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
+Checks = Annotated[list[Check], _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
+Length = Annotated[int, Field(ge=2, le=1_048_576)]
+Lengths = Annotated[list[Length], Field(max_length=32), _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
+Seconds = Annotated[float, Field(gt=0, le=_WEEK)]
+Day = Annotated[date, BeforeValidator(_day)]
+Command = Annotated[list[Text], BeforeValidator(_words)]
+Env = dict[
+    Annotated[str, AfterValidator(_variable_name)],
+    Annotated[str, AfterValidator(_no_nul), BeforeValidator(_number_as_text)],
+]
+Glob = Annotated[str, AfterValidator(names.folded)]
+DtypeGlob = Annotated[str, AfterValidator(_dtype_glob)]
+CheckGlob = Annotated[str, AfterValidator(_check_glob)]

@@ -1,0 +1,37 @@
+"""From the outcome of a check to its row of results."""
+
+from conformance.plugin.cell import Cell
+from conformance.plugin.known import held_to_known
+from conformance.results.case import Case
+from conformance.results.outcome import Outcome
+from conformance.results.secrets import Scrubber
+from conformance.results.text import last_lines, one_line
+
+
+def row(
+    cell: Cell, check: str, outcome: Outcome, note: str | None, seconds: float, scrubber: Scrubber
+) -> Case:
+    def line(text: str | None) -> str | None:
+        # Scrubbed before it is cut, or half a secret could stay.
+        return one_line(scrubber.text(text)) if text else None
+
+    notes = cell.notes
+    case = Case(
+        **cell.plan.id._asdict(),
+        check=check,
+        verdict=outcome.verdict,
+        stage=outcome.stage,
+        cause=outcome.cause,
+        blame=outcome.blame,
+        message=line(outcome.message) or "",
+        advice=line(outcome.advice),
+        location=line(outcome.location),
+        log=last_lines(scrubber.text(outcome.log)) if outcome.log else None,
+        note=line(note),
+        tolerance_used=notes.tolerance_used,
+        evidence=notes.evidence,
+        model_digest=cell.model_digest,
+        reference_digest=notes.reference_digest,
+        seconds=round(seconds, 3),
+    )
+    return held_to_known(case, cell.plan.known)
