@@ -14,7 +14,7 @@ from conformance.oracle.tolerance import (
     tolerance,
     unfit_dtype,
 )
-from conformance.oracle.trace import Expected, Finding, Floats, Observed, Trace, worst
+from conformance.oracle.trace import Exhibit, Expected, Finding, Floats, Observed, Trace, worst
 
 # Over fewer steps the median is noisier than its limit allows for; the worst-step guard remains.
 _STEPS_FOR_A_MEDIAN = 16
@@ -28,23 +28,45 @@ def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = 
         return unfit
     if broken := _broken_protocol(expected, observed, tokens):
         return Finding(f"On {expected.name}, {broken}.")
-    truth = expected.trace.first(len(tokens))
+    truth, allowed = expected.trace.first(len(tokens)), tolerance(expected)
     if (step := first_non_finite(observed.trace, truth)) is not None:
         problem = f"On {expected.name}, the scores at step {step + 1} hold NaN or infinity."
-        return Finding(problem, cause="non-finite")
-    finding = _compare(expected.name, observed.trace, truth, tolerance(expected))
+        finding = Finding(problem, cause="non-finite")
+        return _exhibited(finding, expected, observed.trace, truth, allowed)
+    finding = _compare(expected.name, observed.trace, truth, allowed)
     if not finding.problem:
         finding = _outsider(expected, observed.trace) or finding
     if finding.problem and not expected.cache_agrees:
         also = ", and cached decoding in fp32 on the CPU is wrong too."
-        return replace(finding, problem=finding.problem[:-1] + also, blame="transformers")
-    return finding
+        finding = replace(finding, problem=finding.problem[:-1] + also, blame="transformers")
+    return _exhibited(finding, expected, observed.trace, truth, allowed)
 
 
 def judge_drift(expected: Expected, first: Observed, later: Observed) -> Finding:
     """Two answers to one request may differ by rounding, as kernels need not be deterministic."""
     name = f"{expected.name}, against its own first answer"
     return _compare(name, later.trace, first.trace, tolerance(expected))
+
+
+def _exhibited(
+    finding: Finding, expected: Expected, trace: Trace, truth: Trace, allowed: Tolerance
+) -> Finding:
+    if not finding.problem:
+        return finding
+    steps, control = len(truth), expected.control
+    with np.errstate(invalid="ignore"):
+        errors = step_errors(trace, truth)
+    exhibit = Exhibit(
+        expected.name,
+        truth.best.tolist(),
+        trace.best.tolist(),
+        forced=True,
+        errors=np.where(trace.invalid > 0, np.nan, errors),
+        control=None if control is None else step_errors(control.first(steps), truth),
+        limits=np.where(_taken_as_flips(errors, allowed), allowed.flip, allowed.step),
+        median_limit=allowed.median if steps >= _STEPS_FOR_A_MEDIAN else None,
+    )
+    return replace(finding, exhibit=exhibit)
 
 
 def _broken_protocol(expected: Expected, observed: Observed, tokens: list[int]) -> str | None:

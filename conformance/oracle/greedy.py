@@ -1,11 +1,12 @@
 """Judge free greedy generation, which shows only tokens."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from conformance.oracle.tolerance import tolerance, unfit_dtype
-from conformance.oracle.trace import Expected, Finding
+from conformance.oracle.trace import Exhibit, Expected, Finding
 
 _MOST_DEPARTURES = 5
 _MOST_FLIPS = 2
@@ -38,8 +39,9 @@ def judge_greedy(
     for _ in range(_MOST_DEPARTURES):
         prompt, rest = expected.prompt + expected.tokens[:start], expected.tokens[start:]
         sequence = generate(prompt, len(rest))
+        exhibit = Exhibit(expected.name, expected.tokens, sequence[len(expected.prompt) :])
         if (stopping := judge_stopping(prompt, sequence, len(rest), eos)).problem:
-            return stopping
+            return replace(stopping, exhibit=exhibit)
         pairs = enumerate(zip(sequence[len(prompt) :], rest, strict=False), start)
         step, token = next(((at, got) for at, (got, due) in pairs if got != due), (-1, -1))
         if step < 0:
@@ -48,7 +50,8 @@ def judge_greedy(
         if gap > allowed.near_tie and allowed.may_flip[step] and flips < _MOST_FLIPS:
             flips += 1
         elif gap > allowed.near_tie:
-            return _departure(expected, step, token, gap, allowed.near_tie)
+            departure = _departure(expected, step, token, gap, allowed.near_tie)
+            return replace(departure, exhibit=exhibit)
         else:
             used = max(used, gap / allowed.near_tie)
         start = step + 1

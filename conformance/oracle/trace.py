@@ -1,6 +1,6 @@
 """What workers record, and what the oracle says of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -71,11 +71,26 @@ class Observed:
 
 
 @dataclass(frozen=True)
+class Exhibit:
+    """What a reader needs in order to see a problem: both sides' tokens, and each step's error."""
+
+    name: str
+    true_tokens: list[int]
+    tokens: list[int]
+    forced: bool = False  # each token is then the device's best after the reference's earlier ones
+    errors: Floats | None = None
+    control: Floats | None = None
+    limits: Floats | None = None
+    median_limit: float | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     problem: str | None = None  # one sentence; None if all is well
     tolerance_used: float | None = None
     cause: str = "mismatch"
     blame: str | None = None  # where the numbers themselves tell
+    exhibit: Exhibit | None = field(default=None, compare=False)
 
 
 def worst(findings: list[Finding]) -> Finding:

@@ -8,10 +8,11 @@ from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
 from conformance.oracle.placement import Tensor, judge_placement
 from conformance.oracle.trace import Expected, Finding, Observed, worst
+from conformance.plugin.detail import detail_of
 from conformance.plugin.seat import Seat
 from conformance.references.checkpoints import Checkpoint
 from conformance.references.library import Library, Reference
-from conformance.results.case import Stage, Verdict
+from conformance.results.case import Detail, Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor.trouble import Trouble
 
@@ -26,6 +27,7 @@ class Notes:
     reference_digest: str | None = None
     summary: str = ""
     judged: bool = False
+    detail: Detail | None = None
 
 
 class Cell:
@@ -104,9 +106,9 @@ class Cell:
         if finding.problem:
             notes.tolerance_used = finding.tolerance_used
             blame = finding.blame or self._suspect(finding)
-            raise Outcome(
-                Verdict.FAIL, stage, finding.problem, finding.cause, blame, self.seat.log()
-            )
+            log = self.seat.log()
+            notes.detail = detail_of(finding.exhibit, self.seat) if finding.exhibit else None
+            raise Outcome(Verdict.FAIL, stage, finding.problem, finding.cause, blame, log)
         if finding.tolerance_used is not None:
             notes.tolerance_used = max(notes.tolerance_used or 0.0, finding.tolerance_used)
 

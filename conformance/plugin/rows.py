@@ -1,6 +1,7 @@
 """From the outcome of a check to its row of results."""
 
 from conformance.plugin.cell import Cell
+from conformance.plugin.detail import scrubbed
 from conformance.plugin.known import held_to_known
 from conformance.results.case import Case
 from conformance.results.outcome import Outcome
@@ -33,5 +34,6 @@ def row(
         model_digest=cell.model_digest,
         reference_digest=notes.reference_digest,
         seconds=round(seconds, 3),
+        detail=notes.detail and scrubbed(notes.detail, scrubber),
     )
     return held_to_known(case, cell.plan.known)

@@ -56,6 +56,19 @@ class CaseId(BaseModel):
         return self.cell, self.check
 
 
+class Detail(BaseModel):
+    """The prompt on which a case failed, step by step. Only the two texts tell of its contents."""
+
+    name: str
+    errors: list[float | None] = []  # None where the scores are not finite
+    control: list[float | None] = []
+    limits: list[float | None] = []
+    median_limit: float | None = None
+    forced: bool = False
+    reference_text: str | None = None
+    device_text: str | None = None
+
+
 class Case(CaseId):
     verdict: Verdict
     stage: Stage | None = None
@@ -73,3 +86,4 @@ class Case(CaseId):
     location: str | None = None  # the line at fault, as "file:line in function: code"
     card: str | None = None
     scheme: str | None = None  # of a quantised cell, as read from the loaded model
+    detail: Detail | None = None

@@ -30,6 +30,7 @@ MODEL_OPERATIONS = {
     "force_chat": "chat",
     "force_beams": "beams",
     "sample": "sampling",
+    "spell": "tokenizing",
     "true_continuations": "truth",
     "true_long_continuations": "boundaries",
     "true_chat": "chat",

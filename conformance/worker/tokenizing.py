@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .loading import load_tokenizer
+from .loading import Loaded, load_tokenizer
 
 
 def has_chat_template(tokenizer: Any) -> bool:
@@ -33,6 +33,10 @@ def tokenize(
         "rendered_chat": rendered,
         "broken_habit": _first_broken_habit(tokenizer),
     }
+
+
+def spell(loaded: Loaded, sequences: list[list[int]]) -> list[str]:
+    return [_decode(loaded.tokenizer, ids) for ids in sequences]
 
 
 def _decode(tokenizer: Any, ids: list[int], **arguments: Any) -> str:

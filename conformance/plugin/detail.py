@@ -1,0 +1,46 @@
+"""Turn the oracle's exhibit of a failure into what results record of it."""
+
+import contextlib
+import math
+
+from conformance.oracle.trace import Exhibit, Floats
+from conformance.plugin.seat import Seat
+from conformance.results.case import Detail, Stage
+from conformance.results.outcome import Outcome
+from conformance.results.secrets import Scrubber
+from conformance.results.text import printable
+
+_LONGEST_TEXT = 2000
+
+
+def detail_of(exhibit: Exhibit, seat: Seat) -> Detail:
+    texts = [None, None]
+    # A tokenizer that cannot spell a faulty token must not replace the failure with its own.
+    with contextlib.suppress(Outcome):
+        sequences = [exhibit.true_tokens, exhibit.tokens]
+        texts = seat.ask("spell", Stage.TOKENIZE, {"sequences": sequences})
+    return Detail(
+        name=exhibit.name,
+        errors=_rounded(exhibit.errors),
+        control=_rounded(exhibit.control),
+        limits=_rounded(exhibit.limits),
+        median_limit=exhibit.median_limit,
+        forced=exhibit.forced,
+        reference_text=texts[0],
+        device_text=texts[1],
+    )
+
+
+def scrubbed(detail: Detail, scrubber: Scrubber) -> Detail:
+    texts = {
+        key: printable(scrubber.text(value))[:_LONGEST_TEXT]
+        for key, value in detail
+        if isinstance(value, str)
+    }
+    return detail.model_copy(update=texts)
+
+
+def _rounded(values: Floats | None) -> list[float | None]:
+    if values is None:
+        return []
+    return [float(f"{value:.3g}") if math.isfinite(value) else None for value in values]
