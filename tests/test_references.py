@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from conformance.matrix.read import read_matrix
-from conformance.references.digests import files_digest, model_files
 from conformance.references.store import Store
 from conformance.supervisor import environments
+from conformance.worker.contents import files_digest, model_files
 from tests.running import CPU, MINI, run_matrix
 
 TOP = 'dtypes = ["bf16"]\nchecks = ["load", "decode", "generate"]\n'
@@ -130,5 +130,5 @@ def test_the_store_notices_damage(tmp_path, damage):
 def test_an_entry_under_another_key_is_not_believed(tmp_path):
     store = Store(tmp_path, lambda warning: None)
     store.put("abc", [1])
-    (tmp_path / "ab" / "abc.entry").rename(tmp_path / "ab" / "abd.entry")
+    (tmp_path / "ab" / "abc-.entry").rename(tmp_path / "ab" / "abd-.entry")
     assert store.get("abd") is None

@@ -109,7 +109,7 @@ def test_a_required_target_is_an_error_and_x_leaves_the_rest_not_run(run, key, o
         (["run", "smoke", "--out", "bad.toml"], 4, "cannot be made"),
         (["run", "smoke", "--conformance-require=cpus"], 4, "did you mean 'cpu'"),
         (["run", "smoke", "--no-such-flag"], 4, "unrecognized"),
-        (["run", "smoke", "-n", "2"], 4, "leave out -n"),
+        (["run", "smoke", "--resume"], 4, "add --out DIR"),
         (["reprot"], 4, "did you mean 'report'"),
         (["report", "nowhere"], 4, "not a run folder"),
         ([], 4, "usage"),

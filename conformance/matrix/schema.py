@@ -136,6 +136,8 @@ class Target(Table):
             raise ValueError(
                 f"the {self.stack} stack cannot run one model over several cards; remove `cards`."
             )
+        if self.cards > 1 and self.device != self.kind:
+            raise ValueError(f"with `cards`, write device = '{self.kind}', with no card number.")
         for name, value in self.stack_variables.items():
             if name == "PT_HPU_LAZY_MODE" and self.env.get(name, value) != value:
                 raise ValueError(f"`env.{name}` contradicts `options.mode`; remove it.")

@@ -22,6 +22,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         help="make it an error, not a skip, if this target or kind of device is absent",
     )
+    group.addoption(
+        "--conformance-resume",
+        action="store_true",
+        help="run only the cases that the run in --conformance-out has not finished",
+    )
+    group.addoption(
+        "--conformance-rerun-failed",
+        metavar="RUN_DIR",
+        help="make a new run of the cases that are red in this one",
+    )
+    group.addoption(
+        "--conformance-references",
+        choices=("compute", "require"),
+        default="compute",
+        help="require: compute no reference, and take those that another machine stored",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:

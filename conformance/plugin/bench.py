@@ -3,39 +3,39 @@
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
-from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
+from conformance.plugin.board import Board
 from conformance.plugin.cell import Cell, Notes
+from conformance.plugin.news import News
+from conformance.plugin.probing import obstacle_in, probe
 from conformance.plugin.rows import row
 from conformance.plugin.seat import Seat, stack_request
+from conformance.plugin.station import Station
 from conformance.references.library import Library
 from conformance.results.case import Case, Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.results.secrets import Scrubber
-from conformance.supervisor import environments
-from conformance.supervisor.slot import Slot
+from conformance.results.text import printable
+from conformance.supervisor.leases import Pool
 from conformance.supervisor.trouble import Trouble
 
 
 class Bench:
     def __init__(
-        self,
-        library: Library,
-        scrubber: Scrubber,
-        required: set[str],
-        on_probe: Callable[[str, dict[str, Any]], None],
+        self, library: Library, scrubber: Scrubber, required: set[str], board: Board, news: News
     ) -> None:
         self._library = library
         self._scrubber = scrubber
         self._required = required
-        self._on_probe = on_probe
-        self._slot = Slot()
+        self._board = board
+        self._news = news
+        self._station = Station(board, news)
         self._obstacles: dict[str, Outcome | None] = {}
         self._cell: Cell | None = None
+        self._unprepared: list[str] | None = None  # the cell's kinds of reference
         self._worker_is_suspect = False
+        self._cell_has_moved = False
 
     def cell(self, plan: CellPlan, reference_kinds: list[str]) -> Cell:
         previous = self._cell
@@ -43,70 +43,99 @@ class Bench:
             return previous
         if previous is not None:
             self._leave(previous, plan)
-        self._cell = Cell(plan, reference_kinds, self._library, Seat(plan, self._slot))
+        self._cell = Cell(plan, reference_kinds, self._library, Seat(plan, self._station))
+        self._unprepared, self._cell_has_moved = reference_kinds, False
         return self._cell
 
     def obstacle(self, plan: CellPlan, check: str) -> Outcome | None:
         """Why this case cannot run, if it cannot."""
         if reason := plan.why_excluded(check):
             return Outcome(Verdict.SKIP, Stage.PROBE, f"Excluded by the matrix: {reason}")
-        if plan.id.target not in self._obstacles:
-            self._obstacles[plan.id.target] = self._probe(plan)
-        return self._obstacles[plan.id.target]
+        if (name := plan.id.target) not in self._obstacles:
+            note = self._board.once(
+                f"target {name}", lambda: probe(plan, self._station, self._news, self._scrubber)
+            )
+            if note.get("pool"):
+                self._station.pools[name] = Pool(**note["pool"])
+            self._obstacles[name] = obstacle_in(note, name in self._required)
+        return self._obstacles[name]
 
     def run(self, cell: Cell, check: str, ask: Callable[[], None]) -> Case:
         started, note = time.monotonic(), None
         cell.notes, earlier_requests = Notes(), len(cell.seat.requests)
-        outcome = self.obstacle(cell.plan, check) or _attempt(cell, ask)
-        if outcome.verdict is Verdict.FAIL and cell.seat.second_hand:
+        if obstacle := self.obstacle(cell.plan, check):
+            return row(cell, check, obstacle, None, time.monotonic() - started, self._scrubber)
+
+        def prepare_and_ask() -> None:
+            self._prepare(cell.plan)
+            ask()
+
+        outcome = _attempt(cell, prepare_and_ask)
+        card = self._station.card(cell.plan)
+        while self._fell_with_its_card(cell, outcome):
+            cell.start_afresh(earlier_requests)
+            outcome = _attempt(cell, ask)
+            card = self._station.card(cell.plan)
+        has_failed = outcome.verdict is Verdict.FAIL and outcome.cause != "connection-lost"
+        if has_failed and cell.seat.second_hand:
             first = outcome
             cell.start_afresh(earlier_requests)
             outcome = _attempt(cell, ask)
             if outcome.verdict is not Verdict.FAIL:
                 note = f"Failed only in a worker that had held other models: {first.message}"
-        # An exception can leave a device's context unusable; a wrong number does not.
-        self._worker_is_suspect |= (
-            outcome.stage is not Stage.COMPARE and outcome.verdict is Verdict.FAIL
-        )
-        return row(cell, check, outcome, note, time.monotonic() - started, self._scrubber)
+        if outcome.verdict is Verdict.FAIL:
+            # An exception can leave a device's context unusable; a wrong number does not.
+            self._worker_is_suspect |= outcome.stage is not Stage.COMPARE
+            self._keep_rank_logs(cell.plan, check)
+        case = row(cell, check, outcome, note, time.monotonic() - started, self._scrubber)
+        return case.model_copy(update={"card": card})
 
     def close(self) -> None:
-        self._slot.close()
+        self._station.close()
         self._library.close()
 
+    def _prepare(self, plan: CellPlan) -> None:
+        kinds, self._unprepared = self._unprepared, None
+        if kinds is not None:
+            with self._station.idle():
+                self._library.prepare(plan, kinds)
+
+    def _fell_with_its_card(self, cell: Cell, outcome: Outcome) -> bool:
+        """Whether the case deserves another try, on the sound card that is leased then."""
+        plan, station, stack = cell.plan, self._station, stack_request(cell.plan.target)
+        if outcome.verdict is not Verdict.FAIL:
+            return False
+        is_grave = outcome.cause in ("crash", "hang", "device-lost")
+        if not (is_grave or station.looks_sick(plan)):
+            return False
+        if not station.takes_out_sick_cards(plan, stack):
+            return False
+        if self._cell_has_moved:  # that card was sound before: the cell would ruin them all
+            cell.seat.give_up(outcome)
+            cell.seat.second_hand = False
+            return False
+        self._cell_has_moved = True
+        station.move_to_sound_cards(plan, stack)
+        return True
+
+    def _keep_rank_logs(self, plan: CellPlan, check: str) -> None:
+        if plan.target.cards > 1 and (worker := self._station.last_worker):
+            logs = [printable(self._scrubber.text(log)) for log in worker.rank_logs()]
+            self._news.rank_logs(f"{plan.id}-{check}", logs)
+
     def _leave(self, cell: Cell, following: CellPlan) -> None:
-        plan = cell.plan
+        plan, worker = cell.plan, self._station.slot.worker
         # Remote code stays imported, and may have patched torch for the whole process.
         spoilt = self._worker_is_suspect or plan.model.trust_remote_code
         spoilt |= not plan.target.facts.reuses_worker
-        if spoilt or plan.id.target != following.id.target:
-            self._slot.close()
-        elif self._slot.worker is not None:
+        if spoilt or plan.id.target != following.id.target or not (worker and worker.alive):
+            self._station.close()
+        else:
             try:
-                self._slot.worker.ask("unload", plan.timeout)
+                worker.ask("unload", plan.timeout)
             except Trouble:
-                self._slot.close()
+                self._station.close()
         self._worker_is_suspect = False
-
-    def _probe(self, plan: CellPlan) -> Outcome | None:
-        name, target = plan.id.target, plan.target
-        try:
-            worker = self._slot.get(environments.for_target(target))
-            facts = worker.ask("probe", plan.timeout, stack=stack_request(target))
-        except Trouble as trouble:
-            return diagnose(trouble, Stage.PROBE, Verdict.ERROR)
-        finally:
-            self._slot.close()
-        self._on_probe(name, facts)
-        if "absent" not in facts:
-            return None
-        absent = Outcome(Verdict.SKIP, Stage.PROBE, f"Absent: {facts['absent']}.")
-        if name not in self._required:
-            return absent
-        message = f"The target is required, but {facts['absent']}."
-        return replace(
-            absent, verdict=Verdict.ERROR, message=message, cause="absent", blame="environment"
-        )
 
 
 def _attempt(cell: Cell, ask: Callable[[], None]) -> Outcome:

@@ -7,6 +7,7 @@ import pytest
 from conformance.matrix import names
 from conformance.matrix.cells import CellPlan, Matrix
 from conformance.matrix.stacks import STACKS
+from conformance.plugin.unfinished import Wanted
 
 FIXTURE = "conformance_cell"
 MARKER = "conformance_check"
@@ -27,8 +28,9 @@ def cell_name_of(item: Any) -> str:
 
 
 class Cases:
-    def __init__(self, config: pytest.Config, matrix: Matrix) -> None:
+    def __init__(self, config: pytest.Config, matrix: Matrix, wanted: Wanted) -> None:
         self._matrix = matrix
+        self._wanted = wanted
         config.addinivalue_line("markers", f"{MARKER}(name): a question asked of every cell")
         for what, markers in (
             ("device", names.DEVICE_KINDS),
@@ -58,8 +60,11 @@ class Cases:
             metafunc.parametrize(FIXTURE, cells, indirect=True)
 
     @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[Any]) -> None:
         """A cell's checks run together, so that its model is loaded once."""
+        if self._wanted is not None:
+            config.hook.pytest_deselected(items=[i for i in items if not self._is_wanted(i)])
+            items[:] = filter(self._is_wanted, items)
         cells = {name: at for at, name in enumerate(self._matrix.cells)}
 
         def position(item: pytest.Item) -> tuple[int, int]:
@@ -67,6 +72,10 @@ class Cases:
             return (cells[cell_name_of(item)], names.CHECKS.index(check)) if check else (-1, 0)
 
         items.sort(key=position)
+
+    def _is_wanted(self, item: pytest.Item) -> bool:
+        check = check_of(item)
+        return check is None or (cell_name_of(item), check) in (self._wanted or ())
 
 
 def _markers(cell: CellPlan, check: str) -> list[pytest.MarkDecorator]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import deque
 from typing import Any
 
 import pytest
@@ -10,6 +11,7 @@ from conformance.results.secrets import Scrubber
 from conformance.results.text import one_line
 
 _SECONDS_BETWEEN_STEPS = 5.0
+_SECONDS_BETWEEN_REPEATS = 300.0
 
 
 class Progress:
@@ -21,6 +23,8 @@ class Progress:
         self._cell_is_shown = True
         self._last_written = 0.0
         self._warnings: set[str] = set()
+        self._later: deque[str] = deque()
+        self._last_step = ("", 0.0)
 
     def begin(self) -> None:
         self._terminal = self._config.pluginmanager.get_plugin("terminalreporter")
@@ -39,13 +43,24 @@ class Progress:
         self._cell_is_shown = True
 
     def step(self, text: str) -> None:
-        if text and time.monotonic() - self._last_written >= _SECONDS_BETWEEN_STEPS:
+        now, (last, shown) = time.monotonic(), self._last_step
+        is_news = text != last or now - shown >= _SECONDS_BETWEEN_REPEATS
+        if text and is_news and now - self._last_written >= _SECONDS_BETWEEN_STEPS:
+            self._last_step = text, now
             self._line(f"  {text}")
 
     def warn(self, text: str) -> None:
         if text not in self._warnings:
             self._warnings.add(text)
             self._line(text)
+
+    def warn_later(self, text: str) -> None:
+        """For other threads, and for the time before the terminal is there."""
+        self._later.append(text)
+
+    def catch_up(self) -> None:
+        while self._later:
+            self.warn(self._later.popleft())
 
     def _line(self, text: str) -> None:
         indent = text[: len(text) - len(text.lstrip())]

@@ -1,50 +1,151 @@
-"""Write a run's folder as it goes."""
+"""The pytest hooks that record a run, in its one leading process, and say how it ended."""
 
-from pathlib import Path
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any
 
-from conformance.matrix.cells import Matrix
-from conformance.results.case import CaseId
-from conformance.results.folder import (
-    Header,
-    ModelRecord,
-    RunWriter,
-    TargetRecord,
-    new_run_id,
-    now,
-)
+import pytest
+
+from conformance.dashboard.site import write_site
+from conformance.matrix.cells import CellPlan, Matrix
+from conformance.plugin.ledger import Ledger
+from conformance.plugin.progress import Progress
+from conformance.plugin.running import new_library, reference_kinds
+from conformance.plugin.summary import print_summary
+from conformance.references.ahead import Ahead
+from conformance.references.library import Library, Served
+from conformance.references.tally import Tally
+from conformance.results.case import Case, CaseId, Verdict
+from conformance.results.folder import Run, RunFolderError
+from conformance.results.grid import reached_a_device
+from conformance.results.text import one_line
 
 
-def open_run(matrix: Matrix, planned: list[CaseId], folder: Path | None, here: Path) -> RunWriter:
-    """Sources, options and variables are recorded as they are written, unexpanded."""
-    document, written, scrubber = matrix.document, matrix.as_written, matrix.scrubber
-    models, targets = {}, {}
-    for name in dict.fromkeys(case.model for case in planned):
-        model = written["models"][name]
-        models[name] = ModelRecord(
-            source=scrubber.text(str(model.get("source") or model.get("architecture"))),
-            miniature=document.models[name].is_miniature,
-        )
-    for name in dict.fromkeys(case.target for case in planned):
-        targets[name] = TargetRecord(
-            device=document.targets[name].device,
-            stack=document.targets[name].stack,
-            options=scrubber.table(written["targets"][name].get("options", {})),
-            env=scrubber.table(written["targets"][name].get("env", {})),
-        )
-    header = Header(
-        run_id=new_run_id(),
-        lab=scrubber.text(document.lab),
-        started=now(),
-        matrix=matrix.file.name,
-        models=models,
-        targets=targets,
-        planned=planned,
-    )
-    return RunWriter(folder or here / "reports" / "runs" / header.run_id, header)
+class Recording:
+    """It is also the `News` that the running of cases gives."""
+
+    def __init__(
+        self, config: pytest.Config, matrix: Matrix, ledger: Ledger, progress: Progress
+    ) -> None:
+        self._config = config
+        self._matrix = matrix
+        self._ledger = ledger
+        self._progress = progress
+        self._plan: list[tuple[str, str, str | None]] | None = None
+        self._absent: set[str] = set()
+        self._tally = Tally()
+        self._ahead: Ahead | None = None
+        self._run: Run | None = None
+        self.step, self.warn = progress.step, progress.warn
+        self.rank_logs = ledger.add_rank_logs
+
+    def planned(self, cases: list[tuple[str, str, str | None]]) -> None:
+        self._plan = cases
+
+    def probed(self, target: str, facts: dict[str, Any]) -> None:
+        self._ledger.add_probe(target, facts)
+        if "absent" in facts:
+            self._absent.add(target)
+        elif self._matrix.document.targets[target].kind != "cpu" and self._ahead is None:
+            self._ahead = Ahead(self._library_ahead, self._cells_for_cards())
+
+    def card_is_sick(self, card: str, why: str) -> None:
+        self._ledger.add_sick_card(card, one_line(self._matrix.scrubber.text(why)))
+
+    def served(self, digest: str, is_new: bool, computer: str) -> None:
+        self._tally.add(Served(digest, is_new, computer))
+        self._ledger.add_reference(digest, computer)
+
+    def begin(self) -> None:
+        """Open the run's folder, once the cases are known."""
+        options, ledger = self._config.option, self._ledger
+        if ledger.writer or self._plan is None or options.collectonly or options.setuponly:
+            return
+        self._progress.begin()
+        self._progress.catch_up()
+        if self._plan or ledger.earlier:
+            cells = self._matrix.cells
+            planned = [CaseId(**cells[n].id._asdict(), check=check) for n, check, _ in self._plan]
+            try:
+                ledger.open(planned)
+            except RunFolderError as error:
+                raise pytest.UsageError(str(error)) from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        self._take_signals_as_interrupts()
+        self.begin()
+        try:
+            return (yield)
+        finally:
+            if self._ahead:
+                self._ahead.stop()
+            self._progress.catch_up()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if hasattr(report, "conformance_case"):
+            self._ledger.add(Case.model_validate_json(report.conformance_case))
+            self._progress.catch_up()
+            if self._ledger.must_stop:
+                pytest.exit(self._ledger.must_stop, pytest.ExitCode.INTERRUPTED)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
+        if getattr(report, "conformance_verdict", None) == Verdict.ERROR.value:
+            return "error", "E", "ERROR"
+        return None
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._ledger.writer is None:
+            return
+        self._run = self._ledger.finish()
+        try:
+            write_site([self._run], self._ledger.writer.folder / "dashboard")
+        except OSError as error:
+            self.warn(f"No dashboard ({error.strerror}): draw it later with `conformance report`.")
+        cases, status, codes = self._run.cases, session.exitstatus, pytest.ExitCode
+        green = reached_a_device(cases) and not any(case.verdict.is_red for case in cases)
+        if status in (codes.OK, codes.NO_TESTS_COLLECTED):  # the last: resumed, with nothing left
+            session.exitstatus = codes.OK if green else codes.TESTS_FAILED
+        elif (
+            status == codes.INTERRUPTED
+            and 0 < (self._config.option.maxfail or 0) <= session.testsfailed
+        ):
+            session.exitstatus = codes.TESTS_FAILED  # as without -n
+
+    # The outermost wrapper, so that the grid comes after pytest's own summaries.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        yield
+        if self._run is not None and (writer := self._ledger.writer):
+            print_summary(terminalreporter, self._run, writer.folder, self._matrix, self._tally)
+
+    def _library_ahead(self, progress: Callable[[str], None]) -> Library:
+        def count(served: Served) -> None:
+            if served.is_new:
+                self._tally.add(served)
+
+        return new_library(self._config, progress, self._progress.warn_later, count)
+
+    def _cells_for_cards(self) -> Iterator[tuple[CellPlan, list[str]]]:
+        """On a CPU target a reference alongside would only take the model's cores and memory."""
+        for name, kinds in reference_kinds(self._matrix, self._plan or []).items():
+            cell = self._matrix.cells[name]
+            if cell.target.kind != "cpu" and cell.id.target not in self._absent:
+                yield cell, kinds
+
+    def _take_signals_as_interrupts(self) -> None:
+        """Otherwise they end pytest with no summary and no dashboard."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", None)):
+            if number and (previous := signal.getsignal(number)) != signal.SIG_IGN:  # as by nohup
+                signal.signal(number, signal.default_int_handler)
+                self._config.add_cleanup(partial(_restore, number, previous))
 
 
-def record_probe(writer: RunWriter, target: str, facts: dict[str, Any]) -> None:
-    targets = writer.header.targets
-    targets[target] = TargetRecord.model_validate({**targets[target].model_dump(), **facts})
-    writer.save_header()
+def _restore(number: int, handler: Any) -> None:
+    signal.signal(number, handler or signal.SIG_DFL)

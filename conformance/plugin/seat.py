@@ -1,17 +1,17 @@
 """A cell's model in a target's worker."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
 from conformance.matrix.schema import Target
+from conformance.plugin.station import Station
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
-from conformance.supervisor import environments
 from conformance.supervisor.process import Worker
-from conformance.supervisor.slot import Slot
-from conformance.supervisor.trouble import Died, Trouble
+from conformance.supervisor.trouble import Died, Disagreed, Trouble
 
 
 def stack_request(target: Target) -> dict[str, Any]:
@@ -21,9 +21,9 @@ def stack_request(target: Target) -> dict[str, Any]:
 class Seat:
     """Loads the model on first use, and again after a crash. After a hang it gives up."""
 
-    def __init__(self, plan: CellPlan, slot: Slot) -> None:
+    def __init__(self, plan: CellPlan, station: Station) -> None:
         self._plan = plan
-        self._slot = slot
+        self._station = station
         self._worker: Worker | None = None
         self._report: dict[str, Any] = {}
         self._ended: Outcome | None = None
@@ -34,22 +34,21 @@ class Seat:
     def load(self, files: dict[str, Any]) -> dict[str, Any]:
         if self._ended:
             raise self._ended
-        if self._worker is None:
+        if self._worker is None or self._worker.stopped:
             self._load(files)
         return self._report
 
     def _load(self, files: dict[str, Any]) -> None:
-        before = self._slot.worker
-        worker = self._slot.get(environments.for_target(self._plan.target))
-        self.second_hand = worker is before
-        worker.forget_log()
         stack, dtype = stack_request(self._plan.target), self._plan.id.dtype
         try:
+            worker = self._station.worker(self._plan)
+            self.second_hand, worker.has_loaded = worker.has_loaded, True
+            worker.forget_log()
             self._report = worker.ask(
                 "load", self._plan.timeout, files=files, dtype=dtype, stack=stack
             )
         except Trouble as trouble:
-            self._ended = diagnose(trouble, Stage.LOAD, Verdict.FAIL)
+            self._ended = _outcome(trouble, Stage.LOAD)
             raise self._ended from None
         self._worker = worker
         while self._replay:
@@ -63,16 +62,21 @@ class Seat:
         try:
             return self._worker.ask(operation, self._plan.timeout, **arguments)
         except Trouble as trouble:
-            outcome = diagnose(trouble, stage, Verdict.FAIL)
+            outcome = _outcome(trouble, stage)
             if isinstance(trouble, Died):
                 self._worker = None
                 if trouble.cause != "crash":
-                    message = f"Not tried, after an earlier check of this cell: {outcome.message}"
-                    self._ended = Outcome(**{**vars(outcome), "message": message})
+                    self.give_up(outcome)
             raise outcome from None
+
+    def give_up(self, outcome: Outcome) -> None:
+        message = f"Not tried, after an earlier check of this cell: {outcome.message}"
+        self._ended = self._ended or replace(outcome, message=message)
 
     def resident_bytes(self) -> int:
         assert self._worker is not None
+        if self._worker.environment.launcher:
+            return int(self.ask("resident_bytes", Stage.GENERATE, {}))
         return self._worker.resident_bytes()
 
     def log(self) -> str:
@@ -83,8 +87,15 @@ class Seat:
 
         A fault that comes on the fifth call would otherwise vanish with the first four.
         """
-        self._slot.close()
+        self._station.slot.close()
         del self.requests[requests:]
         self._replay = list(self.requests)
         self._worker = self._ended = None
         self.second_hand = False
+
+
+def _outcome(trouble: Trouble, stage: Stage) -> Outcome:
+    if isinstance(trouble, Disagreed):
+        return Outcome(Verdict.FAIL, stage, f"{trouble}.", "mismatch", "unknown")
+    outcome = diagnose(trouble, stage, Verdict.FAIL)
+    return replace(outcome, blame="environment") if outcome.cause == "connection-lost" else outcome

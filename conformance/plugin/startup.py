@@ -1,6 +1,8 @@
 """Read the matrix and the options, and register the parts of the plugin."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,34 +12,73 @@ from conformance.matrix import names
 from conformance.matrix.cells import Matrix
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
+from conformance.plugin.board import Board
 from conformance.plugin.cases import Cases
 from conformance.plugin.exports import Exports
+from conformance.plugin.ledger import Ledger
+from conformance.plugin.news import News
+from conformance.plugin.progress import Progress
+from conformance.plugin.recording import Recording
 from conformance.plugin.running import Running
-from conformance.results.folder import RunFolderError, refuse_if_taken
+from conformance.plugin.sharing import Follower, Leader, is_follower, is_leader
+from conformance.plugin.unfinished import Wanted, left_to_run, red_cases
+from conformance.results.folder import RunFolderError
 
 CHECKS_FOLDER = shipped.PACKAGE / "checks"
 
 
 def start(config: pytest.Config) -> None:
-    if config.getoption("numprocesses", None) or config.getoption("tx", None):
-        raise pytest.UsageError("A matrix runs in one pytest process: leave out -n.")
-    here = config.invocation_params.dir
-    named, out = config.getoption("conformance_matrix"), config.getoption("conformance_out")
-    folder = None if out is None else here / Path(out).expanduser()
+    here, named = config.invocation_params.dir, config.getoption("conformance_matrix")
     try:
         matrix = read_matrix(
             str(shipped.MATRICES / "default.toml") if named is None else named, here, os.environ
         )
-        if folder:
-            refuse_if_taken(folder)
-    except (MatrixError, RunFolderError) as error:
+    except MatrixError as error:
         raise pytest.UsageError(str(error)) from None
     if named is not None:
         _collect_the_checks(config)
     required = _required_targets(matrix, config.getoption("conformance_require"))
-    config.pluginmanager.register(Cases(config, matrix), "conformance-cases")
-    config.pluginmanager.register(Running(config, matrix, folder, required), "conformance-running")
-    config.pluginmanager.register(Exports(config), "conformance-exports")
+    register = config.pluginmanager.register
+    running: Callable[[Board, News, Progress | None], Running]
+    running = partial(Running, config, matrix, required)
+
+    if is_follower(config):
+        follower = Follower(config)
+        wanted = follower.wanted
+        register(follower, "conformance-follower")
+        register(running(follower.board, follower.news, None), "conformance-running")
+    else:
+        progress = Progress(config, matrix.scrubber)
+        try:
+            ledger, wanted = _ledger(config, matrix, progress)
+        except RunFolderError as error:
+            raise pytest.UsageError(str(error)) from None
+        recording = Recording(config, matrix, ledger, progress)
+        register(recording, "conformance-recording")
+        if is_leader(config):
+            register(Leader(config, recording, wanted), "conformance-leader")
+        else:
+            register(running(Board(), recording, progress), "conformance-running")
+    register(Cases(config, matrix, wanted), "conformance-cases")
+    register(Exports(config), "conformance-exports")
+
+
+def _ledger(config: pytest.Config, matrix: Matrix, progress: Progress) -> tuple[Ledger, Wanted]:
+    """The run's folder, and the cases to which an earlier run narrows the selection."""
+
+    def folder(option: str) -> Path | None:
+        given = config.getoption(option)
+        return None if given is None else config.invocation_params.dir / Path(given).expanduser()
+
+    out, earlier = folder("conformance_out"), folder("conformance_rerun_failed")
+    resume = config.getoption("conformance_resume")
+    if resume and out is None:
+        raise pytest.UsageError("--resume needs the run's folder: add --out DIR.")
+    ledger = Ledger(matrix, out, config.invocation_params.dir, resume)
+    config.add_cleanup(ledger.close)
+    if ledger.earlier:
+        return ledger, left_to_run(ledger.earlier)
+    return ledger, red_cases(earlier, matrix, progress.warn_later) if earlier else None
 
 
 def _collect_the_checks(config: pytest.Config) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from conformance import shipped
 from conformance.matrix.cells import Matrix
-from conformance.references.library import Library
+from conformance.references.tally import Tally
 from conformance.results.case import Verdict
 from conformance.results.folder import Run, TargetRecord
 from conformance.results.grid import CellSummary, Grid, grids_by_target, reached_a_device
@@ -19,7 +19,7 @@ _MOST_ROWS = 16  # past that, the rows that are all green are only counted
 _COLUMN = 18
 
 
-def print_summary(terminal: Any, run: Run, folder: Path, matrix: Matrix, library: Library) -> None:
+def print_summary(terminal: Any, run: Run, folder: Path, matrix: Matrix, tally: Tally) -> None:
     terminal.ensure_newline()
     terminal.section("conformance")
     grids = grids_by_target(run.cases)
@@ -29,17 +29,19 @@ def print_summary(terminal: Any, run: Run, folder: Path, matrix: Matrix, library
     for cell in (cell for grid in grids.values() for cell in grid.cells):
         if cell.verdict in (Verdict.FAIL, Verdict.ERROR):
             terminal.line(_red_line(cell, matrix), red=True)
+    for card, why in run.header.sick_cards.items():
+        terminal.line(f"SICK {card} was taken out: {why}.", red=True)
     for case in run.cases:
         if case.note:
             terminal.line(f"NOTE {case.cell} {case.check}: {case.note}", yellow=True)
     if not_run := sum(case.verdict is Verdict.NOT_RUN for case in run.cases):
-        terminal.line(f"{not_run} planned case(s) did not run.", red=True)
+        words = ["run", _matrix_name(matrix.file), "--out", str(folder), "--resume"]
+        resume = _command([*_program(), *words])
+        terminal.line(f"{not_run} planned case(s) did not run. Resume: {resume}", red=True)
     if not reached_a_device(run.cases):
         terminal.line("No case reached a device, so this run shows nothing.", red=True)
-    if library.computed or library.found:
-        terminal.line(
-            f"References: {library.computed} computed, {len(library.found)} from the store"
-        )
+    if tally:
+        terminal.line(f"References: {tally}")
     terminal.line(f"Results:    {folder}")
     terminal.line(f"Dashboard:  {folder / 'dashboard' / 'index.html'}", bold=True)
 

@@ -4,36 +4,54 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from conformance.supervisor.process import Environment
+from conformance.references.digests import digest_of, worker_digest
+from conformance.references.store import Store
+from conformance.supervisor.process import Environment, Worker
 from conformance.supervisor.slot import Slot
 
 _MOST_WORKERS = 2  # a target's own Python, and the reference's if that is another
 
 
 class Helpers:
-    def __init__(self, progress: Callable[[str], None]) -> None:
-        self._progress = progress
+    def __init__(self, progress: Callable[[str], None], memory: Store) -> None:
+        self.progress = progress
+        self._memory = memory
         self._slots: defaultdict[Environment, Slot] = defaultdict(Slot)
         self._descriptions: dict[Environment, dict[str, str]] = {}
+
+    def worker(self, environment: Environment) -> Worker:
+        if environment not in self._slots:
+            self.leave_the_queue()
+            if len(self._slots) == _MOST_WORKERS:
+                self._slots.pop(next(iter(self._slots))).close()
+        return self._slots[environment].get(environment)
 
     def ask(
         self, environment: Environment, task: str, operation: str, timeout: float, **arguments: Any
     ) -> Any:
-        if environment not in self._slots and len(self._slots) == _MOST_WORKERS:
-            self._slots.pop(next(iter(self._slots))).close()
-        worker = self._slots[environment].get(environment)
+        self.progress(task)
+        worker = self.worker(environment)
         worker.forget_log()
-        self._progress(task)
         return worker.ask(
-            operation, timeout, lambda step: self._progress(f"{task}: {step}"), **arguments
+            operation, timeout, lambda step: self.progress(f"{task}: {step}"), **arguments
         )
 
     def describe(self, environment: Environment, timeout: float) -> dict[str, str]:
+        """Kept from run to run: to learn it costs an import of torch."""
         if environment not in self._descriptions:
-            self._descriptions[environment] = self.ask(
-                environment, "starting the reference's Python", "describe_environment", timeout
-            )
+            task = "starting the reference's Python"
+            key = digest_of([self.ask(environment, task, "fingerprint", timeout), worker_digest()])
+            if (description := self._memory.get(key)) is None:
+                description = self.ask(environment, task, "describe_environment", timeout)
+                self._memory.put(key, description)
+            self._descriptions[environment] = description
         return self._descriptions[environment]
+
+    def leave_the_queue(self) -> None:
+        """An idle Slurm job holds what the next one is waiting for."""
+        for slot in self._slots.values():
+            if slot.worker is not None and slot.worker.is_scheduled:
+                slot.close()
 
     def close(self) -> None:
         while self._slots:

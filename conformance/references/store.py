@@ -1,4 +1,7 @@
-"""The reference store: a file for each key, written atomically and checked when read."""
+"""The reference store: files that are written atomically and checked when read.
+
+An entry's key names what was asked of which contents, and its variant names who answered.
+"""
 
 import hashlib
 import os
@@ -20,40 +23,45 @@ def cache_folder() -> Path:
     return folder.absolute()
 
 
-def _seal(key: str, payload: bytes) -> bytes:
-    return _HEADING + hashlib.sha256(key.encode() + payload).hexdigest().encode() + b"\n"
+def _seal(name: str, payload: bytes) -> bytes:
+    return _HEADING + hashlib.sha256(name.encode() + payload).hexdigest().encode() + b"\n"
 
 
 class Store:
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self._folder = folder
         self._warn = warn
 
-    def _path(self, key: str) -> Path:
-        return self._folder / key[:2] / f"{key}.entry"
+    def _path(self, key: str, variant: str) -> Path:
+        return self._folder / key[:2] / f"{key}-{variant}.entry"
 
-    def get(self, key: str) -> Any:
+    def variants(self, key: str) -> list[str]:
+        files = (self._folder / key[:2]).glob(f"{key}-*.entry")
+        return sorted(file.stem.partition("-")[2] for file in files)
+
+    def get(self, key: str, variant: str = "") -> Any:
         """None if there is no sound entry."""
-        path = self._path(key)
+        path = self._path(key, variant)
         try:
             content = path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
             content = b""
-        payload = content[len(_seal(key, b"")) :]
-        if not content.startswith(_seal(key, payload)):
-            self._warn(f"The store entry {path} is damaged, so it is computed again.")
+        payload = content[len(_seal("", b"")) :]
+        if not content.startswith(_seal(path.stem, payload)):
+            self._warn(f"The store entry {path} is damaged, so it is not used.")
             return None
         return wire.decode(payload)
 
-    def put(self, key: str, value: Any) -> None:
-        path, payload = self._path(key), wire.encode(value)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
+    def put(self, key: str, value: Any, variant: str = "") -> bool:
+        """Whether it could be written."""
+        path, payload = self._path(key, variant), wire.encode(value)
+        draft = path.with_name(f"{uuid.uuid4().hex}.part")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                draft.write_bytes(_seal(key, payload) + payload)
+                draft.write_bytes(_seal(path.stem, payload) + payload)
                 os.replace(draft, path)
             finally:
                 draft.unlink(missing_ok=True)
@@ -62,3 +70,5 @@ class Store:
                 f"References cannot be kept in {self._folder} ({error.strerror}): set "
                 "CONFORMANCE_CACHE to a writable folder."
             )
+            return False
+        return True

@@ -6,4 +6,5 @@ CAUSES = (
     *("tokenizer-contract", "model-code-version", "missing-weights", "out-of-memory"),
     *("device-lost", "graph-compile", "static-shape", "missing-library", "version-mismatch"),
     *("model-unavailable", "bad-input", "absent", "unknown"),
+    *("connection-lost", "unreachable", "no-reference"),
 )

@@ -1,8 +1,10 @@
 """The run folder: `run.json` and `cases.jsonl`."""
 
+import contextlib
 import json
 import os
 import secrets
+import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -48,6 +50,9 @@ class Header(BaseModel):
     matrix: str = ""
     models: dict[str, ModelRecord] = {}
     targets: dict[str, TargetRecord] = {}
+    settings_digest: str | None = None  # of what a resumed run must have in common with it
+    sick_cards: dict[str, str] = {}
+    reference_computers: dict[str, list[str]] = {}  # the digests that each environment computed
     planned: list[CaseId]
 
 
@@ -66,33 +71,73 @@ def new_run_id() -> str:
     return f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
+def holds_a_run(folder: Path) -> bool:
+    return (folder / _HEADER).exists() or (folder / _CASES).exists()
+
+
 def refuse_if_taken(folder: Path) -> None:
-    if (folder / _HEADER).exists() or (folder / _CASES).exists():
-        raise RunFolderError(f"{folder} holds a run already: choose another folder.")
+    if holds_a_run(folder):
+        raise RunFolderError(
+            f"{folder} holds a run already: choose another folder, or finish it with --resume."
+        )
 
 
 class RunWriter:
-    def __init__(self, folder: Path, header: Header) -> None:
+    """Whenever it is cut short, the folder holds a whole header and whole lines before the last."""
+
+    def __init__(self, folder: Path, header: Header, resuming: bool = False) -> None:
         self.folder = folder
         self.header = header
-        refuse_if_taken(folder)
+        self._synced = 0.0
+        if not resuming:
+            refuse_if_taken(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / _CASES).touch(exist_ok=False)
+            self.save_header()
+            self._end_the_last_line()
         except OSError as error:
             raise RunFolderError(
                 f"The run folder {folder} cannot be made ({error.strerror}): choose another."
             ) from None
-        self.save_header()
 
     def save_header(self) -> None:
         draft = self.folder / (_HEADER + ".part")
-        draft.write_text(self.header.model_dump_json() + "\n", encoding="utf-8")
-        os.replace(draft, self.folder / _HEADER)
+        try:
+            with draft.open("wb") as file:
+                file.write(self.header.model_dump_json().encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, self.folder / _HEADER)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def append(self, case: Case) -> None:
-        with open(self.folder / _CASES, "a", encoding="utf-8") as file:
-            file.write(case.model_dump_json() + "\n")
+        line = case.model_dump_json().encode() + b"\n"
+        with open(self.folder / _CASES, "ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                while line:
+                    line = line[file.write(line) :]
+                # Against a loss of power. Not for each of a thousand skips in a row.
+                if time.monotonic() - self._synced > 1:
+                    os.fsync(file.fileno())
+                    self._synced = time.monotonic()
+            except OSError:
+                with contextlib.suppress(OSError):
+                    file.truncate(size)
+                raise
+
+    def _end_the_last_line(self) -> None:
+        """Or the next would be joined to the half that a killed run left."""
+        with open(self.folder / _CASES, "a+b") as file:
+            file.seek(0)
+            content = file.read()
+            if last := content.rpartition(b"\n")[2]:
+                try:
+                    Case.model_validate_json(last)
+                    file.write(b"\n")
+                except ValidationError:
+                    file.truncate(len(content) - len(last))
 
 
 def read_run(folder: Path) -> Run:

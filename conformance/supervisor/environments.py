@@ -7,11 +7,9 @@ from pathlib import Path
 from conformance.matrix.cells import CellPlan
 from conformance.matrix.read import PATH_VARIABLES, absolute_entries
 from conformance.matrix.schema import Target
-from conformance.supervisor.process import Environment
+from conformance.supervisor.launching import FALLBACK_SWITCHES, Environment
 
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
-# With one of these set, an operator that the device lacks runs on the CPU in silence.
-_FALLBACK_SWITCHES = ("PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_ENABLE_XPU_FALLBACK")
 _PLAIN_CPU = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     "PT_HPU_AUTOLOAD": "0",
@@ -21,33 +19,40 @@ _PLAIN_CPU = {
 }
 
 
-def _inherited() -> dict[str, str]:
+def _inherited(launcher: list[str] | None) -> dict[str, str]:
+    """Behind a launcher the shell's variables would be wrong, and would override Slurm's."""
+    if launcher:
+        return dict(_QUIET)
     variables = {**_QUIET, **os.environ}
     for name in PATH_VARIABLES:
         if name in variables:
             variables[name] = absolute_entries(variables[name], Path.cwd())
-    for name in (*_FALLBACK_SWITCHES, "PYTEST_CURRENT_TEST"):  # the last changes with every case
+    for name in (*FALLBACK_SWITCHES, "PYTEST_CURRENT_TEST"):  # the last changes with every case
         variables.pop(name, None)
     return variables
 
 
 def for_target(target: Target) -> Environment:
-    return Environment.of(target.python, {**_inherited(), **target.stack_variables, **target.env})
+    variables = {**_inherited(target.launcher), **target.stack_variables, **target.env}
+    return Environment.of(target.python, variables, target.launcher, target.cards)
 
 
 def for_files(target: Target) -> Environment:
     """Where models are downloaded and miniatures built: the target's Python with no device."""
-    return _plain(target.python, target, {})
+    return _plain(target.python, target.launcher, target, {})
 
 
 def for_reference(cell: CellPlan) -> Environment:
-    return _plain(cell.reference.python, cell.target, cell.reference.env)
+    reference = cell.reference
+    return _plain(reference.python, reference.launcher, cell.target, reference.env)
 
 
-def _plain(python: str | None, target: Target, own: Mapping[str, str]) -> Environment:
+def _plain(
+    python: str | None, launcher: list[str] | None, target: Target, own: Mapping[str, str]
+) -> Environment:
     shared = {
         name: value
         for name, value in target.env.items()
         if name in ("PYTHONPATH", "LD_LIBRARY_PATH") or name.startswith("HF_")
     }
-    return Environment.of(python, {**_inherited(), **shared, **_PLAIN_CPU, **own})
+    return Environment.of(python, {**_inherited(launcher), **shared, **_PLAIN_CPU, **own}, launcher)

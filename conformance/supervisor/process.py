@@ -1,76 +1,66 @@
-"""One worker process. Nothing that it does can block or bring down this one."""
+"""One worker, of one rank or several. Nothing that it does can block or bring down this process."""
 
 import contextlib
 import os
 import queue
-import shutil
-import signal
-import subprocess
-import sys
-import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
 import psutil
 
-from conformance import shipped
-from conformance.supervisor.trouble import Died, Raised, Refused
-from conformance.worker import wire
+from conformance.supervisor import launching, parcels, ranks
+from conformance.supervisor.launching import Environment as Environment
+from conformance.supervisor.link import Event, Link
+from conformance.supervisor.logs import of_all_ranks
+from conformance.supervisor.trouble import Died, Raised, Refused, Trouble
 from conformance.worker.channel import lacking
 from conformance.worker.start import NO_NUMPY
 
 FLOOD_BYTES = 256 << 20  # of output in one request
-_LOG_BYTES = 64 << 10
 _POLL_SECONDS = 0.2
 _STACK_DUMP_SECONDS = 0.5  # after the time-out, for the worker to log where it hangs
-_EXIT_SECONDS = 5
-_WORKER = shipped.PACKAGE / "worker"
-
-
-@dataclass(frozen=True)
-class Environment:
-    python: str
-    variables: tuple[tuple[str, str], ...]
-
-    @classmethod
-    def of(cls, python: str | None, variables: Mapping[str, str]) -> "Environment":
-        return cls(python or sys.executable, tuple(sorted(variables.items())))
+_SECONDS_FOR_OTHER_RANKS = 2.0
+_SECONDS_BETWEEN_REMINDERS = 30
 
 
 class Worker:
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
-        self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        self._log = b""
-        self._logged = 0
+        self.stopped = False
+        self.has_loaded = False  # a model, now or earlier
+        self.whereabouts: dict[str, Any] = {}  # as the guard gives them, once it has started
+        self._spellings = launching.spellings(environment)
+        self._link = Link(environment, self._spellings.pop(0))
+        self._parcels = parcels.Parcels()
         self._has_replied = False
-        self._guard = _start(environment)
-        self._readers = [
-            threading.Thread(target=self._read_replies, args=(self._guard.stdout,), daemon=True),
-            threading.Thread(target=self._read_log, args=(self._guard.stderr,), daemon=True),
-        ]
-        for reader in self._readers:
-            reader.start()
 
     @property
     def alive(self) -> bool:
-        return self._guard.poll() is None
+        return not self.stopped and self._link.process.poll() is None
 
-    def log(self) -> str:
-        log = self._log
-        if len(log) == _LOG_BYTES:  # the cut may have split a secret past recognising
-            log = log[_LOG_BYTES // 4 :]
-        return log.decode(errors="replace")
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether its launcher is Slurm, which hands out the cards itself."""
+        slurm = self.whereabouts.get("slurm", {})
+        step = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+        is_new = any(slurm.get(name) != os.environ.get(name) for name in step)
+        return bool(self.environment.launcher) and "SLURM_STEP_ID" in slurm and is_new
+
+    def rank_logs(self) -> list[str]:
+        return [str(tail) for tail in self._link.logs]
+
+    def log(self, suspect: int | None = None) -> str:
+        return of_all_ranks(self.rank_logs(), suspect)
 
     def forget_log(self) -> None:
-        self._log = b""
+        for tail in self._link.logs:
+            tail.clear()
 
     def resident_bytes(self) -> int:
-        """Host memory held by the worker and its children."""
+        """Host memory held by a worker on this machine, and by its children."""
         total = 0
-        for process in self._family():
+        for process in self._link.family():
             with contextlib.suppress(psutil.NoSuchProcess):
                 total += process.memory_info().rss
         return total
@@ -83,110 +73,126 @@ class Worker:
         **arguments: Any,
     ) -> Any:
         """The operation's result. Raises Trouble."""
-        assert self._guard.stdin is not None
-        self._logged = 0
-        request = {"operation": operation, "arguments": arguments, "timeout": timeout}
-        with contextlib.suppress(OSError, ValueError):  # if it is dead, waiting tells how
-            wire.send(self._guard.stdin, request)
-        while "progress" in (reply := self._next_reply(timeout)):
-            on_progress(reply["progress"])
-        if "refusal" in reply:
-            raise Refused(**reply["refusal"])
-        if error := reply.get("exception"):
-            raise Raised(f"{error['type']}: {error['text']}", self.log() + error["traceback"])
-        return reply["result"]
+        self.await_start(on_progress)
+        if self.environment.launcher and "files" in arguments:
+            arguments["files"] = self._parcels.delivered(arguments["files"], self.ask, timeout)
+        for tail in self._link.logs:
+            tail.written = 0
+        self._link.send({"operation": operation, "arguments": arguments, "timeout": timeout})
+        results: dict[int, Any] = {}
+        while len(results) < self.environment.ranks:
+            _, rank, reply = self._next_reply(timeout, results)
+            if "progress" in reply:
+                on_progress(reply["progress"])
+            elif "result" in reply:
+                results[rank] = reply["result"]
+            else:
+                raise self._failure(rank, reply)
+        return ranks.joined(operation, [results[rank] for rank in sorted(results)])
+
+    def await_start(self, on_progress: Callable[[str], None]) -> None:
+        """With no time-out: a launcher may stand in a queue for hours."""
+        remind_at = time.monotonic() + _SECONDS_BETWEEN_REMINDERS / 3
+        while not self.whereabouts:
+            kind, _, content = self._poll() or ("nothing", 0, {})
+            if kind == "hello":
+                self.whereabouts = content
+            elif kind != "nothing":
+                self._start_again()
+            elif time.monotonic() > remind_at:
+                remind_at += _SECONDS_BETWEEN_REMINDERS
+                on_progress(f"waiting for the launcher{self._last_words()}")
+        if self.whereabouts["terminal"]:
+            self.stop()
+            raise Refused("The launcher makes a terminal: remove -t or --pty from `launcher`.")
 
     def stop(self) -> None:
-        family = self._family()  # those that left the process group are beyond the guard
-        assert self._guard.stdin is not None
-        with contextlib.suppress(OSError):
-            self._guard.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._guard.wait(_EXIT_SECONDS)
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        self._guard.kill()
-        self._guard.wait()
-        for reader in self._readers:
-            reader.join(1)
+        self.stopped = True
+        self._link.close()
 
-    def _family(self) -> list[psutil.Process]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if self.alive:
-                return psutil.Process(self._guard.pid).children(recursive=True)
-        return []
-
-    def _next_reply(self, timeout: float) -> dict[str, Any]:
-        deadline = time.monotonic() + timeout + _STACK_DUMP_SECONDS
-        while True:
-            try:
-                reply = self._replies.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                if self._logged > FLOOD_BYTES:
-                    message = f"The worker wrote over {FLOOD_BYTES >> 20} MiB of output"
-                    raise self._died(message + " and was stopped", "flood") from None
-                if time.monotonic() > deadline:
-                    message = f"The worker gave no answer in {timeout:g} s and was stopped"
-                    raise self._died(message, "hang") from None
-                if self.alive:
-                    continue
-                reply = None  # a stray child may hold the pipe open
-            if reply is not None:
-                self._has_replied = True
-                return reply
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._guard.wait(_EXIT_SECONDS)
-            if self._guard.returncode == NO_NUMPY and not self._has_replied:
-                self.stop()
-                raise Refused(lacking(self.environment.python, ["numpy"]), cause="missing-library")
-            raise self._died(f"The worker {_ending(self._guard.returncode)}", "crash")
-
-    def _died(self, message: str, cause: str) -> Died:
-        self.stop()
-        return Died(message, self.log(), cause)
-
-    def _read_replies(self, pipe: IO[bytes]) -> None:
-        with pipe, contextlib.suppress(EOFError, ValueError, OSError):
-            while True:
-                self._replies.put(wire.receive(pipe))
-        self._replies.put(None)
-
-    def _read_log(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            while chunk := os.read(pipe.fileno(), _LOG_BYTES):
-                self._log = (self._log + chunk)[-_LOG_BYTES:]
-                self._logged += len(chunk)
-
-
-def _start(environment: Environment) -> subprocess.Popen[bytes]:
-    variables = dict(environment.variables)
-    python = shutil.which(environment.python, path=variables.get("PATH"))
-    advice = "set `python` in the matrix to an interpreter on this machine."
-    if python is None:
-        raise Refused(f"There is no Python at {environment.python}: {advice}")
-    python = os.path.abspath(python)
-    # -I -S: the guard must not run the start-up hooks that the target's environment installs.
-    guard = [python, "-I", "-S", str(_WORKER / "guard.py")]
-    try:
-        return subprocess.Popen(
-            [*guard, python, "-u", str(_WORKER / "start.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=variables,
-            # Ctrl-C is ours to handle: it would kill the guard before the guard kills the worker.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    def _start_again(self) -> None:
+        self._link.close()
+        if self._spellings and not self.stopped:
+            self._link = Link(self.environment, self._spellings.pop(0))
+            return
+        self.stopped = True
+        ending = f"ended with code {self._link.process.returncode}{self._last_words()}"
+        if not self.environment.launcher:
+            raise Died(f"The worker's guard {ending}")
+        raise Refused(
+            f"The launcher {ending}: check that it can run {self.environment.python}, and that it "
+            "passes its input on, as `docker exec -i` does.",
+            cause="unreachable",
         )
-    except OSError as error:
-        raise Refused(f"{python} cannot be started ({error.strerror}): {advice}") from None
 
+    def _launchers_log(self) -> str:
+        return launching.without_arguments(str(self._link.own_log), self.environment.launcher)
 
-def _ending(status: int | None) -> str:
-    if status is None:
-        return "closed its pipe"
-    if status >= 0:
-        return f"exited with code {status}"
-    known = {int(number): number.name for number in signal.Signals}
-    return f"was killed by {known.get(-status, f'signal {-status}')}"
+    def _last_words(self) -> str:
+        lines = self._launchers_log().strip().splitlines()
+        return f" ({lines[-1].strip()[:200]})" if lines else ""
+
+    def _poll(self) -> Event | None:
+        ended = self._link.process.poll() is not None
+        try:
+            return self._link.events.get(timeout=5 * _POLL_SECONDS if ended else _POLL_SECONDS)
+        except queue.Empty:
+            return ("closed", 0, None) if ended else None  # a stray child may hold the pipe open
+
+    def _next_reply(self, timeout: float, answered: dict[int, Any]) -> Event:
+        since = time.monotonic()
+        while (event := self._poll()) is None:
+            if self._link.is_silent:
+                raise self._lost("fell silent")
+            for rank, tail in enumerate(self._link.logs):
+                if tail.written > FLOOD_BYTES:
+                    message = f"wrote over {FLOOD_BYTES >> 20} MiB of output and was stopped"
+                    raise self._died(rank, message, "flood")
+            if time.monotonic() - since > timeout + _STACK_DUMP_SECONDS:
+                late = set(range(self.environment.ranks)) - set(answered)
+                message = f"gave no answer in {timeout:g} s and was stopped"
+                raise self._died(min(late) if len(late) == 1 else None, message, "hang")
+        if event[0] != "reply":
+            raise self._ending(event)
+        self._has_replied = True
+        return event
+
+    def _failure(self, rank: int, reply: dict[str, Any]) -> Trouble:
+        if self.environment.ranks > 1:
+            # A rank also raises when its peer dies, and then the death is the cause.
+            deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
+            while "exception" in reply and time.monotonic() < deadline:
+                if (event := self._poll()) and event[0] != "reply":
+                    return self._ending(event)
+            self.stop()  # the others may wait for it for ever
+        if "refusal" in reply:
+            return Refused(**reply["refusal"])
+        error = reply["exception"]
+        where = f" (in rank {rank})" if self.environment.ranks > 1 else ""
+        return Raised(
+            f"{error['type']}: {error['text']}{where}", self.log(rank) + error["traceback"]
+        )
+
+    def _ending(self, event: Event) -> Trouble:
+        kind, rank, content = event
+        self.stop()
+        if kind == "unable":
+            return Refused(f"No worker can be started ({content}): make room, or set TMPDIR.")
+        if kind == "closed" and self.environment.launcher:
+            return self._lost("was lost")
+        if kind == "closed":
+            return Died("The worker's guard was killed", self.log() + self._launchers_log())
+        if content["status"] == NO_NUMPY and not self._has_replied:
+            return Refused(lacking(self.environment.python, ["numpy"]), cause="missing-library")
+        return self._died(rank, content["words"], "crash")
+
+    def _lost(self, how: str) -> Died:
+        self.stop()
+        log = self.log() + self._launchers_log()
+        return Died(f"The connection to the worker {how}", log, "connection-lost")
+
+    def _died(self, rank: int | None, what: str, cause: str) -> Died:
+        self.stop()
+        several = self.environment.ranks > 1 and rank is not None
+        who = f"Rank {rank} of {self.environment.ranks}" if several else "The worker"
+        return Died(f"{who} {what}", self.log(rank), cause)

@@ -26,4 +26,8 @@ class Raised(Trouble):
 
 @dataclass(eq=False)
 class Died(Trouble):
-    cause: str = "crash"  # or hang, or flood
+    cause: str = "crash"  # or hang, flood or connection-lost
+
+
+class Disagreed(Trouble):
+    """The ranks of one worker gave different answers."""

@@ -20,6 +20,14 @@ FREE_OPERATIONS = {
     "fetch": "hub",
     "build_miniature": "miniatures.build",
     "tokenize": "tokenizing",
+    "count_cards": "cards",
+    "canary": "cards",
+    "fingerprint": "host",
+    "resident_bytes": "host",
+    "memory_for": "host",
+    "inspect_folder": "contents",
+    "receive_folder": "carrying",
+    "hand_over_folder": "carrying",
 }
 # These take the loaded model as their first argument.
 MODEL_OPERATIONS = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import struct
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -43,10 +44,35 @@ def decode(payload: bytes) -> Any:
     return json.loads(text, object_hook=restore)
 
 
-def send(pipe: IO[bytes], message: Any) -> None:
+def frame(message: Any) -> bytes:
     payload = encode(message)
-    pipe.write(MARK + _LENGTH.pack(len(payload)) + payload)
+    return MARK + _LENGTH.pack(len(payload)) + payload
+
+
+def send(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(frame(message))
     pipe.flush()
+
+
+class Frames:
+    """Finds the messages in a stream that arrives in pieces, past any banner."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, piece: bytes) -> Iterator[Any]:
+        pending = self._pending
+        pending += piece
+        while (at := pending.find(MARK)) >= 0:
+            start = at + len(MARK) + _LENGTH.size
+            if len(pending) < start:
+                return
+            end = start + _LENGTH.unpack_from(pending, at + len(MARK))[0]
+            if len(pending) < end:
+                return
+            yield decode(bytes(pending[start:end]))
+            del pending[:end]
+        del pending[: -len(MARK)]
 
 
 def receive(pipe: IO[bytes]) -> Any:

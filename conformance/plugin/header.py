@@ -1,0 +1,55 @@
+"""What `run.json` says of a run as it begins."""
+
+import json
+from typing import Any
+
+from conformance.matrix.cells import Matrix
+from conformance.references.digests import digest_of
+from conformance.results.case import CaseId
+from conformance.results.folder import Header, ModelRecord, TargetRecord, new_run_id, now
+
+# A lab may change these in order to get a run finished.
+_FREE_TO_CHANGE = ("timeout", "launcher", "required", "known", "extends", "lab")
+
+
+def new_header(matrix: Matrix, planned: list[CaseId]) -> Header:
+    """Sources, options and variables are recorded as they are written, unexpanded."""
+    document, written, scrubber = matrix.document, matrix.as_written, matrix.scrubber
+    models, targets = {}, {}
+    for name in dict.fromkeys(case.model for case in planned):
+        model = written["models"][name]
+        models[name] = ModelRecord(
+            source=scrubber.text(str(model.get("source") or model.get("architecture"))),
+            miniature=document.models[name].is_miniature,
+        )
+    for name in dict.fromkeys(case.target for case in planned):
+        targets[name] = TargetRecord(
+            device=document.targets[name].device,
+            stack=document.targets[name].stack,
+            options=scrubber.table(written["targets"][name].get("options", {})),
+            env=scrubber.table(written["targets"][name].get("env", {})),
+        )
+    return Header(
+        run_id=new_run_id(),
+        lab=scrubber.text(document.lab),
+        started=now(),
+        matrix=matrix.file.name,
+        models=models,
+        targets=targets,
+        settings_digest=settings_digest(matrix),
+        planned=planned,
+    )
+
+
+def settings_digest(matrix: Matrix) -> str:
+    def fixed(table: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in table.items() if key not in _FREE_TO_CHANGE}
+        if reference := fixed(kept.pop("reference")) if "reference" in kept else None:
+            kept["reference"] = reference
+        return kept
+
+    settings = fixed(matrix.as_written)
+    for group in ("models", "targets"):
+        tables = settings[group].items()
+        settings[group] = {name: matrix.scrubber.table(fixed(table)) for name, table in tables}
+    return digest_of(json.dumps(settings, sort_keys=True, default=str))

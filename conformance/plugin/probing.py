@@ -1,0 +1,65 @@
+"""Find out whether a target is there, what it is, and which cards it has."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from conformance.diagnosis.diagnose import diagnose
+from conformance.matrix.cells import CellPlan
+from conformance.plugin.news import News
+from conformance.plugin.seat import stack_request
+from conformance.plugin.station import Station
+from conformance.results.case import Stage, Verdict
+from conformance.results.outcome import Outcome
+from conformance.results.secrets import Scrubber
+from conformance.supervisor import environments
+from conformance.supervisor.leases import Pool
+from conformance.supervisor.trouble import Trouble
+
+
+def probe(plan: CellPlan, station: Station, news: News, scrubber: Scrubber) -> dict[str, Any]:
+    """A note for the board: the target's `pool`, and why it is `absent` or its `error`."""
+    try:
+        facts = _facts(plan, station, news)
+    except (Trouble, Outcome) as error:
+        station.close()
+        if isinstance(error, Trouble):
+            error = diagnose(error, Stage.PROBE, Verdict.ERROR)
+        texts = {k: scrubber.text(v) for k, v in vars(error).items() if type(v) is str}
+        return {"error": texts}
+    # A vendor's probe may leave its marks; stock torch's saves the model a start.
+    if "absent" in facts or not plan.target.facts.reuses_worker:
+        station.close()
+    news.probed(plan.id.target, facts)
+    pool = station.pools.get(plan.id.target)
+    return {"absent": facts.get("absent"), "pool": pool and asdict(pool)}
+
+
+def obstacle_in(note: dict[str, Any], is_required: bool) -> Outcome | None:
+    if "error" in note:
+        return Outcome(Verdict.ERROR, Stage.PROBE, **note["error"])
+    if not note["absent"]:
+        return None
+    if not is_required:
+        return Outcome(Verdict.SKIP, Stage.PROBE, f"Absent: {note['absent']}.")
+    message = f"The target is required, but {note['absent']}."
+    return Outcome(Verdict.ERROR, Stage.PROBE, message, "absent", "environment")
+
+
+def _facts(plan: CellPlan, station: Station, news: News) -> Any:
+    target, stack = plan.target, stack_request(plan.target)
+    if target.kind != "cpu":
+        # Describing a card may acquire it, so the cards are first counted, and one is leased.
+        worker = station.slot.get(replace(environments.for_target(target), ranks=1))
+        cards = worker.ask("count_cards", plan.timeout, news.step, stack=stack)
+        if cards is None:
+            return worker.ask("probe", plan.timeout, stack=stack)
+        if (count := len(cards["ids"])) < target.cards:
+            return {"absent": f"it needs {target.cards} {target.kind} cards and has {count}"}
+        if not worker.is_scheduled:
+            station.pools[plan.id.target] = Pool(worker.whereabouts["host"], target.kind, **cards)
+    while True:
+        try:
+            return station.worker(plan).ask("probe", plan.timeout, stack=stack)
+        except Trouble:
+            if not station.takes_out_sick_cards(plan, stack):
+                raise

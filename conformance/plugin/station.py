@@ -1,0 +1,133 @@
+"""This process's worker on a target, and the cards that are leased for it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from conformance.matrix.cells import CellPlan
+from conformance.plugin.board import Board
+from conformance.plugin.news import News
+from conformance.results.case import Stage, Verdict
+from conformance.results.outcome import Outcome
+from conformance.supervisor import environments
+from conformance.supervisor.leases import Lease, Pool, lease
+from conformance.supervisor.process import Worker
+from conformance.supervisor.slot import Slot
+from conformance.supervisor.trouble import Refused, Trouble
+
+IDLE_SECONDS = 5.0
+_CANARY_SECONDS = 180.0  # it has to import the stack
+
+
+class Station:
+    def __init__(self, board: Board, news: News) -> None:
+        self.pools: dict[str, Pool] = {}  # by target; a CPU and a Slurm job have none
+        self.slot = Slot()
+        self.last_worker: Worker | None = None
+        self._board = board
+        self._news = news
+        self._lease: Lease | None = None
+        self._is_examined = False  # since the last worker was handed out
+
+    def worker(self, plan: CellPlan) -> Worker:
+        """Raises Trouble, or an Outcome if no card is left."""
+        environment = environments.for_target(plan.target)
+        if held := self._leased(plan):
+            environment = environment.adding(held.pool.variables(held.cards))
+        self._is_examined = False
+        self.last_worker = worker = self.slot.get(environment)
+        worker.await_start(lambda text: self._news.step(f"{plan.id.target}: {text}"))
+        return worker
+
+    def card(self, plan: CellPlan) -> str | None:
+        if self._lease:
+            return self._lease.pool.label(self._lease.cards)
+        if self.last_worker and self.last_worker.is_scheduled:
+            slurm = self.last_worker.whereabouts["slurm"]
+            cards = slurm.get("SLURM_STEP_GPUS")
+            node = str(slurm.get("SLURMD_NODENAME"))
+            return f"{node}/{plan.target.kind}:{cards}" if cards else node
+        return None
+
+    def close(self) -> None:
+        self.slot.close()
+        self.last_worker = None
+        if self._lease:
+            self._lease.release()
+            self._lease = None
+
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[None]:
+        """Give the cards back if the block, which needs none, takes long."""
+        timer = threading.Timer(IDLE_SECONDS, self.close)
+        if self._lease or (self.last_worker and self.last_worker.is_scheduled):
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if timer.is_alive():
+                timer.join()
+
+    def looks_sick(self, plan: CellPlan) -> bool:
+        """Ask the living worker, which costs no start."""
+        worker, held = self.slot.worker, self._lease
+        if not (worker and worker.alive and held and held.pool.has_canary):
+            return False
+        return _canary(worker, plan, None) is not None
+
+    def takes_out_sick_cards(self, plan: CellPlan, stack: dict[str, Any]) -> bool:
+        """Test each leased card in a new worker. True if one is sick; the lease then ends."""
+        held = self._lease
+        if held is None or not held.pool.has_canary or self._is_examined:
+            return False
+        self._is_examined = True
+        self.slot.close()
+        alone = replace(environments.for_target(plan.target), ranks=1)
+        found = False
+        for card in held.cards:
+            with contextlib.closing(Slot()) as slot:
+                problem = _canary(slot.get(alone.adding(held.pool.variables([card]))), plan, stack)
+            if problem:
+                found = True
+                self._board.put(held.pool.key(card), True)
+                self._news.card_is_sick(f"{held.pool.label([card])} of {plan.id.target}", problem)
+        if found:
+            self.close()
+        return found
+
+    def move_to_sound_cards(self, plan: CellPlan, stack: dict[str, Any]) -> None:
+        with contextlib.suppress(Outcome, Trouble):  # the case meets it again
+            while self._leased(plan):
+                self._is_examined = False
+                if not self.takes_out_sick_cards(plan, stack):
+                    return
+
+    def _leased(self, plan: CellPlan) -> Lease | None:
+        name, pool = plan.id.target, self.pools.get(plan.id.target)
+        if pool and self._lease is None:
+            self._lease = lease(
+                pool,
+                plan.target.cards,
+                lambda card: bool(self._board.get(pool.key(card))),
+                lambda: self._news.step(f"{name}: waiting for a card that another worker holds"),
+            )
+            if self._lease is None:
+                message = f"Too few healthy cards are left for {name}: reset those that are sick."
+                raise Outcome(Verdict.ERROR, Stage.LOAD, message, "device-lost", "device")
+        return self._lease
+
+
+def _canary(worker: Worker, plan: CellPlan, stack: dict[str, Any] | None) -> str | None:
+    timeout = min(plan.timeout, _CANARY_SECONDS)
+    try:
+        problem: str | None = worker.ask("canary", timeout, device=plan.target.device, stack=stack)
+    except Refused:  # which says nothing of the card
+        return None
+    except Trouble as trouble:
+        if getattr(trouble, "cause", None) == "connection-lost":
+            return None
+        return f"a small test failed on it ({trouble})"
+    return problem

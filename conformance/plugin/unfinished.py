@@ -1,0 +1,31 @@
+"""The cases that an earlier run leaves to do."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from conformance.matrix.cells import Matrix
+from conformance.results.case import Verdict
+from conformance.results.folder import Run, RunFolderError, read_run
+
+Wanted = set[tuple[str, str]] | None  # the names of cells, with checks; None is all
+
+
+def left_to_run(run: Run) -> Wanted:
+    return {(str(case.cell), case.check) for case in run.cases if case.verdict is Verdict.NOT_RUN}
+
+
+def red_cases(folder: Path, matrix: Matrix, warn: Callable[[str], None]) -> Wanted:
+    run = read_run(folder)
+    red = {(str(case.cell), case.check) for case in run.cases if case.verdict.is_red}
+    checks = matrix.document.checks
+    gone = {(cell, check) for cell, check in red if cell not in matrix.cells or check not in checks}
+    if gone and gone == red:
+        raise RunFolderError(
+            f"{matrix.file.name} has none of the red cases of {folder}: name that run's matrix, "
+            f"{run.header.matrix}."
+        )
+    if gone:
+        warn(f"{len(gone)} red case(s) are no longer in the matrix, as {' '.join(min(gone))}.")
+    if not red:
+        warn(f"No case of {folder} is red.")
+    return red

@@ -1,0 +1,91 @@
+"""Fill the store for a whole matrix, on a host that need not have its targets."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from conformance.matrix.cells import CellPlan, Matrix
+from conformance.references.library import Library, Served
+from conformance.references.store import cache_folder
+from conformance.references.tally import Tally
+from conformance.results.text import one_line
+from conformance.supervisor import environments
+from conformance.supervisor.process import Environment
+from conformance.supervisor.slot import Slot
+from conformance.supervisor.trouble import Trouble
+
+_SECONDS_BETWEEN_STEPS = 5.0
+
+
+def fill(matrix: Matrix, kinds_by_check: dict[str, str], show: Callable[[str], None]) -> bool:
+    """Whether all that the matrix needs is in the store now."""
+    filling = _Filling(matrix, show)
+    with contextlib.closing(filling.library):
+        for cell in matrix.cells.values():
+            if checks := [each for each in matrix.document.checks if not cell.why_excluded(each)]:
+                kinds = dict.fromkeys(kinds_by_check[c] for c in checks if c in kinds_by_check)
+                filling.add(cell, list(kinds))
+    show(f"References: {filling.tally}")
+    show(f"Cache:      {cache_folder()}")
+    return filling.is_whole and filling.library.has_kept_all
+
+
+class _Filling:
+    def __init__(self, matrix: Matrix, show: Callable[[str], None]) -> None:
+        self.tally = Tally()
+        self.is_whole = True
+        self.library = Library(cache_folder(), self._step, self._say, self._served)
+        self._scrubber = matrix.scrubber
+        self._show = show
+        self._said: set[str] = set()
+        self._last_said = time.monotonic()
+        self._new = 0
+        self._is_here: dict[Environment, bool] = {}
+
+    def add(self, cell: CellPlan, kinds: list[str]) -> None:
+        cell = self._on_this_host(cell)
+        self._new = 0
+        troubles = self.library.prepare(cell, kinds)
+        if self._new and not troubles:
+            self._say(f"{cell.id.model} {cell.id.dtype}: {self._new} computed")
+        for trouble in troubles:
+            self.is_whole = False
+            self._say(f"ERROR {cell.id.model}: {trouble}")
+
+    def _on_this_host(self, cell: CellPlan) -> CellPlan:
+        """The running Python stands in for a target's that is not to be had here."""
+        target, reference = cell.target, cell.reference
+        environment = environments.for_files(target)
+        if environment not in self._is_here:
+            self._is_here[environment] = self._starts(environment, cell.reference_timeout)
+        if self._is_here[environment]:
+            return cell
+        self._say(f"The Python of {cell.id.target} does not start here, so this one stands in.")
+        if (reference.launcher or []) == target.launcher:
+            python = None if reference.python == target.python else reference.python
+            reference = reference.model_copy(update={"python": python, "launcher": []})
+        target = target.model_copy(update={"python": None, "launcher": []})
+        return replace(cell, target=target, reference=reference)
+
+    def _starts(self, environment: Environment, timeout: float) -> bool:
+        try:
+            with contextlib.closing(Slot()) as slot:
+                slot.get(environment).ask("fingerprint", timeout, self._step)
+        except Trouble:
+            return False
+        return True
+
+    def _served(self, served: Served) -> None:
+        self.tally.add(served)
+        self._new += served.is_new
+
+    def _step(self, text: str) -> None:
+        if text and time.monotonic() - self._last_said >= _SECONDS_BETWEEN_STEPS:
+            self._say(text, indent="  ")
+
+    def _say(self, text: str, indent: str = "") -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._last_said = time.monotonic()
+            self._show(indent + one_line(self._scrubber.text(text)))

@@ -1,0 +1,93 @@
+"""Miniatures in the cache: built once and then hashed, as one seed gives other bytes elsewhere."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from conformance import shipped
+from conformance.matrix.cells import CellPlan
+from conformance.references.digests import digest_of, worker_digest
+from conformance.references.helpers import Helpers
+from conformance.supervisor.locks import holding, lock_at
+from conformance.supervisor.process import Environment
+from conformance.worker.carrying import unpack
+from conformance.worker.contents import files_digest
+
+
+class Miniatures:
+    def __init__(
+        self, cache: Path, helpers: Helpers, warn: Callable[[str], None], any_builder: bool
+    ) -> None:
+        """With `any_builder`, one that another transformers built serves: it has the references."""
+        self._cache = cache
+        self._helpers = helpers
+        self._warn = warn
+        self._any_builder = any_builder
+
+    def get(
+        self, cell: CellPlan, builder: Environment, files: dict[str, Any], source_digest: str
+    ) -> tuple[Path, str]:
+        """Its folder and its digest. `files` are those of the model that it is shrunk from."""
+        model, data = cell.model, shipped.fixture("miniatures")
+        request = {
+            "architecture": model.architecture,
+            "overrides": model.config,
+            "rule": data["rule"],
+            "recipes": data["recipes"],
+        }
+        name = "m" + digest_of([request, source_digest, model.auto_class, worker_digest()])[:24]
+        shelf = self._cache / "miniatures"
+        carried = sorted(shelf.glob(f"{name}_*")) if self._any_builder else []
+        if len(carried) == 1:
+            folder = carried[0]
+        else:
+            version = self._helpers.describe(builder, cell.reference_timeout)["transformers"]
+            folder = shelf / f"{name}_{digest_of(version)[:8]}"
+            if carried and folder not in carried:
+                folder = carried[0]
+        if digest := self._sound_digest(folder):
+            return folder, digest
+        waiting = partial(self._helpers.progress, f"waiting for the miniature {cell.id.model}")
+        with holding(lock_at(self._cache / "locks" / folder.name), waiting):
+            if not self._sound_digest(folder):
+                self._build(cell, builder, {**request, "files": files}, folder)
+        return folder, self._digest(folder)
+
+    def _build(
+        self, cell: CellPlan, builder: Environment, request: dict[str, Any], folder: Path
+    ) -> None:
+        def ask(operation: str, **arguments: Any) -> Any:
+            task = f"building the miniature {cell.id.model}"
+            return self._helpers.ask(builder, task, operation, cell.reference_timeout, **arguments)
+
+        if folder.exists():
+            self._warn(f"The miniature in {folder} is damaged, so it is built again.")
+            shutil.rmtree(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "draft")
+            try:
+                if builder.launcher:
+                    ask("build_miniature", destination=folder.name, **request)
+                    unpack(ask("hand_over_folder", folder=folder.name), draft)
+                else:
+                    ask("build_miniature", destination=str(draft), **request)
+            finally:
+                if cell.model.trust_remote_code:  # its code stays imported
+                    self._helpers.close()
+            (draft / ".digest").write_text(self._digest(draft))
+            if not folder.exists():  # where locks do not work, another run may have been quicker
+                draft.rename(folder)
+
+    def _digest(self, folder: Path) -> str:
+        files = [file for file in folder.rglob("[!.]*") if file.is_file()]
+        return files_digest(folder, files, self._cache / "digests")
+
+    def _sound_digest(self, folder: Path) -> str | None:
+        if not (folder / ".digest").is_file():
+            return None
+        digest = self._digest(folder)
+        return digest if (folder / ".digest").read_bytes() == digest.encode() else None

@@ -1,0 +1,43 @@
+"""Whether a reference fits into its host's memory, settled before the model is loaded."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from conformance.matrix.cells import CellPlan
+from conformance.references.helpers import Helpers
+from conformance.supervisor import environments
+from conformance.supervisor.locks import holding, host_lock
+from conformance.supervisor.trouble import Refused
+
+_HEADROOM = 1.1  # over the weights, for activations
+_LARGE = 1 / 16  # of the host's memory; such models are loaded one at a time
+
+
+@contextlib.contextmanager
+def room_for(cell: CellPlan, files: dict[str, Any], helpers: Helpers) -> Iterator[None]:
+    """Room for the model in fp32 until the block ends. Raises Refused."""
+    environment = environments.for_reference(cell)
+    task = f"waiting for memory for the reference of {cell.id.model}"
+    measure = partial(
+        helpers.ask, environment, "", "memory_for", cell.reference_timeout, files=files
+    )
+    memory = measure()
+    needed = memory["parameters"] * 4 * _HEADROOM
+    with contextlib.ExitStack() as stack:
+        if _LARGE * memory["total"] < needed <= memory["total"]:
+            host = helpers.worker(environment).whereabouts["host"]
+            stack.enter_context(
+                holding(host_lock(f"memory-{host}"), lambda: helpers.progress(task))
+            )
+            memory = measure()
+        if needed > memory["free"]:
+            raise Refused(
+                f"The reference needs {needed / 1e9:,.1f} GB of memory, and its host has "
+                f"{max(0, memory['free']) / 1e9:,.1f} GB free: run `conformance references` on a "
+                "larger host and copy its cache here, set `reference.launcher` to such a host, or "
+                "test the model with `miniature = true`.",
+                cause="out-of-memory",
+            )
+        yield

@@ -1,0 +1,123 @@
+"""How a guard is started: on this machine, or behind a launcher that may share nothing with it."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from conformance import shipped
+from conformance.supervisor.trouble import Refused
+
+# With one of these set, an operator that the device lacks runs on the CPU in silence.
+FALLBACK_SWITCHES = ("PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_ENABLE_XPU_FALLBACK")
+_WORKER = shipped.PACKAGE / "worker"
+# -I -S: the guard must not run the start-up hooks that the target's environment installs.
+_BARE = ("-I", "-S")
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    # All of them on this machine; behind a launcher, those that go over the far side's own.
+    variables: tuple[tuple[str, str], ...] = field(repr=False)
+    launcher: tuple[str, ...] = field(default=(), repr=False)
+    ranks: int = 1
+
+    @classmethod
+    def of(
+        cls,
+        python: str | None,
+        variables: Mapping[str, str],
+        launcher: list[str] | None = None,
+        ranks: int = 1,
+    ) -> "Environment":
+        pairs = tuple(sorted(variables.items()))
+        return cls(python or sys.executable, pairs, tuple(launcher or ()), ranks)
+
+    def adding(self, variables: Mapping[str, str]) -> "Environment":
+        return replace(self, variables=tuple(sorted({**dict(self.variables), **variables}.items())))
+
+
+def spellings(environment: Environment) -> list[str]:
+    """The words to try for the Python: ssh hands its arguments to a shell, and docker does not.
+
+    The quoted one is first, since it can do nothing worse than name no file.
+    """
+    python = environment.python
+    if not environment.launcher:
+        found = shutil.which(python, path=dict(environment.variables).get("PATH"))
+        if found is None:
+            raise Refused(
+                f"There is no Python at {python}: set `python` in the matrix to an interpreter on "
+                "this machine."
+            )
+        return [os.path.abspath(found)]
+    quoted = f'"{python}"' if re.match(r"[A-Za-z]:[\\/]", python) else shlex.quote(python)
+    return list(dict.fromkeys([quoted, python]))
+
+
+def start(environment: Environment, python: str) -> subprocess.Popen[bytes]:
+    if environment.launcher:
+        # Interactive, so that it takes the guard from its input: no code stands in an argument.
+        command, variables = [*environment.launcher, python, *_BARE, "-q", "-i"], None
+        what, advice = "The launcher", "correct `launcher` in the matrix."
+    else:
+        command = [python, *_BARE, str(_WORKER / "guard.py")]
+        variables = dict(environment.variables)
+        what, advice = python, "set `python` in the matrix to an interpreter on this machine."
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=variables,
+            # Ctrl-C is ours to handle: it would kill the guard before the guard kills the worker.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+    except OSError as error:
+        raise Refused(f"{what} cannot be started ({error.strerror}): {advice}") from None
+
+
+def typed_guard(patience: float) -> bytes:
+    """One line that makes an interactive Python a guard."""
+    source = ascii(_sources()["guard.py"])
+    return f"g = dict(__name__='guard'); exec({source}, g); g['main']({patience})\n".encode()
+
+
+def order(environment: Environment, python: str) -> dict[str, Any]:
+    """What the guard is to start."""
+    if not environment.launcher:
+        where: dict[str, Any] = {"folder": str(_WORKER), "variables": {}, "unset": []}
+        return {"python": python, "ranks": environment.ranks, **where}
+    return {
+        "python": environment.python,
+        "ranks": environment.ranks,
+        "sources": _sources(),
+        "variables": dict(environment.variables),
+        "unset": FALLBACK_SWITCHES,
+    }
+
+
+def without_arguments(text: str, launcher: tuple[str, ...]) -> str:
+    """A launcher's own complaints repeat its arguments, which may be secret."""
+    parts = {part for word in launcher[1:] for part in (word, *re.split(r"[@=]", word))}
+    for part in sorted(parts, key=len, reverse=True):
+        if len(part) > 2 and not re.fullmatch(r"--?[a-z-]+", part):
+            text = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "***", text)
+    return text
+
+
+@cache
+def _sources() -> dict[str, str]:
+    return {
+        file.relative_to(_WORKER).as_posix(): file.read_text(encoding="utf-8")
+        for file in _WORKER.rglob("*.py")
+    }

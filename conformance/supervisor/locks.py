@@ -1,0 +1,58 @@
+"""Locks between processes. The system frees one when its holder dies, however it dies."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from conformance.supervisor.trouble import Refused
+
+POLL_SECONDS = 0.05
+
+
+def lock_at(path: Path) -> BaseFileLock:
+    return FileLock(path, mode=0o666, thread_local=False)
+
+
+def host_lock(name: str) -> BaseFileLock:
+    """One that every user and every run on this machine sees."""
+    # Not TMPDIR, which Slurm and macOS set apart for each job or user.
+    common = os.environ.get("PROGRAMDATA") if sys.platform == "win32" else "/tmp"
+    root = common if common and os.access(common, os.W_OK) else tempfile.gettempdir()
+    folder = Path(root, "llm-conformance-locks")
+    with contextlib.suppress(OSError):  # taking the lock says what is wrong
+        folder.mkdir()
+        folder.chmod(0o777)
+    return lock_at(folder / re.sub(r"[^\w.-]", "_", name))
+
+
+def try_to_take(lock: BaseFileLock) -> bool:
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        return False
+    except OSError as error:
+        raise Refused(
+            f"{lock.lock_file} cannot be locked ({error.strerror}): make room there, or let every "
+            "user write to it."
+        ) from None
+    return True
+
+
+@contextlib.contextmanager
+def holding(lock: BaseFileLock, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """For a lock that only saves work or memory: where none can be had, go on without it."""
+    with contextlib.suppress(Refused):
+        while not try_to_take(lock):
+            waiting()
+            time.sleep(POLL_SECONDS)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,36 @@
+"""The ends of workers' logs."""
+
+_KEPT_BYTES = 64 << 10
+_LINES_OF_ALL_RANKS = 36  # what a case's log has room for
+
+
+class Tail:
+    def __init__(self) -> None:
+        self._bytes = b""
+        self.written = 0
+
+    def add(self, chunk: bytes) -> None:
+        if chunk:
+            self._bytes = (self._bytes + chunk)[-_KEPT_BYTES:]
+            self.written += len(chunk)
+
+    def clear(self) -> None:
+        self._bytes = b""
+
+    def __str__(self) -> str:
+        kept = self._bytes
+        if len(kept) == _KEPT_BYTES:  # the cut may have split a secret past recognising
+            kept = kept[_KEPT_BYTES // 4 :]
+        return kept.decode(errors="replace")
+
+
+def of_all_ranks(logs: list[str], suspect: int | None) -> str:
+    """The last lines of each, ending with the whole log of the rank at fault."""
+    if len(logs) == 1:
+        return logs[0]
+    share = max(1, _LINES_OF_ALL_RANKS // len(logs) - 1)
+    parts = []
+    for rank in sorted(range(len(logs)), key=lambda rank: rank == suspect):
+        lines = logs[rank].splitlines()
+        parts += [f"--- rank {rank} ---", *(lines if rank == suspect else lines[-share:])]
+    return "\n".join(parts) + "\n"

@@ -1,0 +1,35 @@
+"""One answer from those of a tensor-parallel worker's ranks."""
+
+from typing import Any
+
+import numpy as np
+
+from conformance.supervisor.trouble import Disagreed
+
+
+def joined(operation: str, answers: list[Any]) -> Any:
+    first = answers[0]
+    if len(answers) == 1:
+        return first
+    if operation in ("device_memory", "resident_bytes"):
+        return None if None in answers else sum(answers)
+    if operation == "canary":
+        return next(filter(None, answers), None)
+    if operation == "load":
+        return {**first, "missing": sorted({name for each in answers for name in each["missing"]})}
+    if operation == "observe_placement":
+        everywhere = ("weights", "outputs")
+        return {**first, **{key: [t for each in answers for t in each[key]] for key in everywhere}}
+    for rank, answer in enumerate(answers):
+        if _choices(answer) != _choices(first):
+            raise Disagreed(f"Rank {rank} chose other tokens than rank 0")
+    return first
+
+
+def _choices(answer: Any) -> Any:
+    """The tokens in an answer. Ranks that part ways over one feed each other nonsense."""
+    if isinstance(answer, list):
+        return [each if isinstance(each, int) else _choices(each) for each in answer]
+    if isinstance(answer, dict):
+        return np.asarray(answer["tokens"]).tolist() if "tokens" in answer else None
+    return None

@@ -1,0 +1,38 @@
+"""Folders that cross the pipe."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+
+def packed(folder: str) -> dict[str, np.ndarray]:
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): np.fromfile(file, np.uint8) for file in files}
+
+
+def unpack(contents: dict[str, np.ndarray], folder: Path) -> None:
+    for name, content in contents.items():
+        path = folder / name
+        if folder.resolve() not in path.resolve().parents:
+            raise ValueError(f"{name} lies outside its folder")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.tobytes())
+
+
+def receive_folder(name: str, contents: dict[str, np.ndarray]) -> str:
+    """Keep it in the scratch folder, in place of the one before."""
+    shelf = Path(os.environ["CONFORMANCE_SCRATCH"], "carried")
+    if os.environ.get("WORLD_SIZE", "1") == "1" or os.environ["RANK"] == "0":
+        shutil.rmtree(shelf, ignore_errors=True)
+        unpack(contents, shelf / name)
+    return str(shelf / name)
+
+
+def hand_over_folder(folder: str) -> dict[str, np.ndarray]:
+    contents = packed(folder)
+    shutil.rmtree(folder)
+    return contents
