@@ -26,7 +26,9 @@ def main():
         finder = PackageFinder(no_binary=[":all:"])  # pip would run the build to read metadata
         finder.download_and_unpack(finder.find_best_match(f"{NAME}=={VERSION}").best.link, source)
         shutil.copytree(source / NAME, packages / NAME, dirs_exist_ok=True)
-        shutil.copytree(source / f"{NAME}.egg-info", packages / f"{NAME}.egg-info", dirs_exist_ok=True)
+        shutil.copytree(
+            source / f"{NAME}.egg-info", packages / f"{NAME}.egg-info", dirs_exist_ok=True
+        )
         library.parent.mkdir(exist_ok=True)
         (runtime,) = (openvino / "libs").glob("libopenvino.so*")
         (library.parent / "libopenvino.so").unlink(missing_ok=True)
@@ -34,7 +36,9 @@ def main():
         command = ["g++", "-std=c++14", "-O1", "-shared", "-fPIC", "-march=native"]
         command += ["-D_GLIBCXX_USE_CXX11_ABI=0"]  # as the manylinux wheel was built
         command += [f"-I{source / 'include'}", f"-I{openvino / 'include'}"]
-        subprocess.run([*command, source / "src" / "bindings.cpp", runtime, "-o", library], check=True)
+        subprocess.run(
+            [*command, source / "src" / "bindings.cpp", runtime, "-o", library], check=True
+        )
 
 
 if __name__ == "__main__":
