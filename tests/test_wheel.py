@@ -24,7 +24,8 @@ def test_the_installed_wheel_runs_smoke_offline_in_any_folder(tmp_path):
     assert "24 passed in" in done.stdout
     (run,) = (elsewhere / "reports" / "runs").iterdir()
     assert execute([command, "report", run], elsewhere).returncode == 0
-    assert "gemma2-mini" in (elsewhere / "reports" / "site" / "index.html").read_text()
+    (page,) = (elsewhere / "reports" / "site" / "targets").iterdir()
+    assert "gemma2-mini" in page.read_text(encoding="utf-8")
 
     in_checkout = execute([python, "-m", "pytest", "--collect-only", "-q", "-m", "hpu"], CHECKOUT)
     assert in_checkout.returncode == 0, in_checkout.stdout

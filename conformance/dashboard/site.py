@@ -1,69 +1,121 @@
-"""The static dashboard: a model × dtype grid for each target."""
+"""Write the static site: an overview, pages for devices, targets and red cases, and badges."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from datetime import datetime
-from pathlib import Path
+import base64
+import hashlib
+import shlex
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timezone
+from pathlib import Path, PurePath
+from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from conformance import shipped
-from conformance.results.case import Case, CellId, Verdict
-from conformance.results.folder import ModelRecord, Run, TargetRecord
-from conformance.results.grid import Grid, grids_by_target
+from conformance.dashboard.addresses import OURS, case_page, file_stem
+from conformance.dashboard.difference import parted
+from conformance.dashboard.findings import Entry, Findings, models_of, stale_by_lab
+from conformance.dashboard.history import TREND_NIGHTS, History, fold
+from conformance.dashboard.plots import step_plot
+from conformance.results.case import Verdict
+from conformance.results.changes import changed_reference, version_changes
+from conformance.results.folder import Run
+from conformance.results.phrases import counted
+from conformance.results.text import printable
+
+_SUBFOLDERS = ("devices", "targets", "cases", "badges")
 
 
-@dataclass
-class Board:
-    """One target of one lab, with the latest result of each case."""
-
-    lab: str
-    name: str
-    target: TargetRecord | None = None
-    started: datetime | None = None
-    models: dict[str, ModelRecord] = field(default_factory=dict)
-    cases: dict[tuple[CellId, str], Case] = field(default_factory=dict)
-
-    @property
-    def grid(self) -> Grid:
-        return grids_by_target(self.cases.values())[self.name]
-
-    @property
-    def counts(self) -> dict[Verdict, int]:
-        counted = Counter(case.verdict for case in self.cases.values())
-        return {verdict: counted[verdict] for verdict in reversed(Verdict) if counted[verdict]}
-
-    @property
-    def all_skipped(self) -> bool:
-        return list(self.counts) == [Verdict.SKIP]
+def write_site(runs: Iterable[Run], folder: Path) -> Path:
+    """`runs` come oldest first. Returns the page to open."""
+    history = fold(runs)
+    templates = _templates()
+    for name in _SUBFOLDERS:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    written = set()
+    for address, template, values in _pages(history):
+        root = "../" * address.count("/")
+        page = templates.get_template(template).render(history=history, root=root, **values)
+        (folder / address).write_text(printable(page), encoding="utf-8")
+        written.add(folder / address)
+    # The page of a case that passes now must not stay up, red, at its old address.
+    for file in (file for name in _SUBFOLDERS for file in (folder / name).iterdir()):
+        if file not in written and OURS.fullmatch(file.name):
+            file.unlink()
+    return folder / "index.html"
 
 
-def _boards(runs: list[Run]) -> list[Board]:
-    boards: dict[tuple[str, str], Board] = {}
-    for run in sorted(runs, key=lambda run: run.header.started):
-        header = run.header
-        for case in run.cases:
-            board = boards.setdefault((header.lab, case.target), Board(header.lab, case.target))
-            board.target, board.started = header.targets.get(case.target), header.started
-            board.models[case.model] = header.models.get(case.model, ModelRecord())
-            board.cases[case.identity] = case
-    return sorted(boards.values(), key=lambda board: board.all_skipped)
+def _pages(history: History) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    stale = stale_by_lab(history.boards)
+    everything = Findings(history.boards, stale)
+    for device in history.devices:
+        for kind, stem, title, tally, boards in [
+            ("device", device.stem, device.kind, device.tally, device.boards),
+            *(("target", board.stem, board.name, board.tally, [board]) for board in device.boards),
+        ]:
+            values = {
+                "device": device,
+                "title": title,
+                "tally": tally,
+                "boards": boards,
+                "badge": f"badges/{kind}-{stem}.svg",
+                "findings": Findings(boards, stale),
+            }
+            yield f"{kind}s/{stem}.html", f"{kind}.html", values
+            yield f"badges/{kind}-{stem}.svg", "badge.svg", values
+    for group in (*everything.failures, *everything.known):
+        for entry in group.entries:
+            yield entry.page, "case.html", {"entry": entry, "group": group}
+    yield "failures.html", "failures.html", {"findings": everything}
+    yield "index.html", "index.html", {"findings": everything}
 
 
-def write_site(runs: list[Run], folder: Path) -> Path:
-    """Returns the page to open."""
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped.TEMPLATES),
         autoescape=True,
+        auto_reload=False,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    problems = [problem for run in runs for problem in run.problems]
-    page = templates.get_template("index.html").render(
-        boards=_boards(runs), runs=runs, problems=problems
+    style, script = (
+        (shipped.TEMPLATES / name).read_text(encoding="utf-8")
+        for name in ("style.css", "filter.js")
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    index = folder / "index.html"
-    index.write_text(page, encoding="utf-8")
-    return index
+    templates.globals.update(
+        STYLE=Markup(style),
+        SCRIPT=Markup(script),
+        SCRIPT_HASH=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        TREND_NIGHTS=TREND_NIGHTS,
+        Verdict=Verdict,
+        case_page=case_page,
+        changed_reference=changed_reference,
+        counted=counted,
+        file_stem=file_stem,
+        models_of=models_of,
+        parted=parted,
+        rerun=rerun,
+        step_plot=step_plot,
+        version_changes=version_changes,
+    )
+    templates.filters.update(when=_when, number="{:,}".format, share=_share)
+    return templates
+
+
+def rerun(entry: Entry) -> str:
+    """The whole cell, since a fault may need the calls of the checks before it."""
+    matrix = entry.board.night.origins[entry.key].matrix or "MATRIX"
+    if (shipped.MATRICES / PurePath(matrix).name).is_file():
+        matrix = matrix.removesuffix(".toml")
+    return shlex.join(["conformance", "run", matrix, "-k", f"[{entry.case.cell}]"])
+
+
+def _when(time: datetime, pattern: str = "%Y-%m-%d %H:%M UTC") -> str:
+    return time.astimezone(timezone.utc).strftime(pattern)
+
+
+def _share(used: float | None) -> str:
+    if used is None:
+        return ""
+    return f"{used:.0%}" if used <= 1 else f"{used:,.1f}×" if used < 100 else f"{used:,.0f}×"

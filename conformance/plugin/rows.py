@@ -4,6 +4,7 @@ from conformance.plugin.cell import Cell
 from conformance.plugin.detail import scrubbed
 from conformance.plugin.known import held_to_known
 from conformance.results.case import Case
+from conformance.results.folder import now
 from conformance.results.outcome import Outcome
 from conformance.results.secrets import Scrubber
 from conformance.results.text import last_lines, one_line
@@ -36,4 +37,4 @@ def row(
         seconds=round(seconds, 3),
         detail=notes.detail and scrubbed(notes.detail, scrubber),
     )
-    return held_to_known(case, cell.plan.known)
+    return held_to_known(case, cell.plan.known, now().date(), scrubber)

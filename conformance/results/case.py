@@ -1,9 +1,12 @@
 """One row of results."""
 
+from datetime import date
 from enum import Enum
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
+
+EVIDENCE = ("logits", "coarse", "tokens", "text")  # from strongest to weakest
 
 
 class Verdict(str, Enum):
@@ -69,6 +72,16 @@ class Detail(BaseModel):
     device_text: str | None = None
 
 
+class Listing(BaseModel):
+    """An entry of `[[known]]` that covers a case, whether or not it excuses it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    entry: str  # its globs and its cause, to find it by
+    reason: str = ""
+    expires: date | None = None
+
+
 class Case(CaseId):
     verdict: Verdict
     stage: Stage | None = None
@@ -87,3 +100,4 @@ class Case(CaseId):
     card: str | None = None
     scheme: str | None = None  # of a quantised cell, as read from the loaded model
     detail: Detail | None = None
+    known: tuple[Listing, ...] = ()  # the one that excuses a `known` case comes first

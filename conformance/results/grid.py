@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from conformance.results.case import Case, Verdict
+from conformance.results.case import EVIDENCE, Case, Verdict
 
 _BEST_TO_WORST = list(Verdict)
 _COLUMN_ORDER = {"fp32": 0, "bf16": 1, "fp16": 2}
@@ -34,6 +34,15 @@ class CellSummary:
     def tolerance_used(self) -> float | None:
         used = (case.tolerance_used for case in self.cases)
         return max((share for share in used if share is not None), default=None)
+
+    @property
+    def weakness(self) -> str | None:
+        """Why a pass is worth less than it looks. One check on logits covers those on tokens."""
+        if self.verdict is not Verdict.PASS:
+            return None
+        found = {case.evidence for case in self.cases if case.verdict is Verdict.PASS}
+        best = next((evidence for evidence in EVIDENCE if evidence in found), None)
+        return None if best == EVIDENCE[0] else f"weak: {best or 'no answer compared'}"
 
 
 @dataclass

@@ -1,0 +1,129 @@
+"""Run folders with made-up results, for timing the dashboard and for its screenshot."""
+
+import math
+import random
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+from conformance.matrix.names import DEFAULT_CHECKS
+from conformance.results.case import Case, CaseId, Detail, Listing
+from conformance.results.folder import Header, ModelRecord, TargetRecord
+
+CHECKS = [check for check in DEFAULT_CHECKS if check not in ("weights", "beam")][:10]
+DTYPES = ("bf16", "fp16")
+TARGETS = {
+    "hpu-lazy": ("hpu", "optimum-habana", "Gaudi 2"),
+    "hpu-eager": ("hpu", "optimum-habana", "Gaudi 2"),
+    "arc": ("xpu:1", "ipex", "Arc A770"),
+    "h100": ("cuda", "torch", "H100"),
+    "cpu": ("cpu", "torch", "Xeon"),
+}
+FAMILIES = ("llama", "qwen2", "gemma2", "mistral", "phi3", "glm", "falcon", "mixtral")
+FIRST_NIGHT = datetime(2026, 3, 1, 2, tzinfo=timezone.utc)
+NO_NUMBERS = ("load", "placement", "tokenizer")
+
+
+def write_nights(folder: Path, nights: int, cases: int) -> None:
+    """`cases` a night, rounded down to whole models. A driver upgrade spoils the last night."""
+    count = cases // (len(TARGETS) * len(DTYPES) * len(CHECKS))
+    models = {
+        f"{FAMILIES[at % 8]}-{at // 8 + 1}{'-mini' if at % 3 else 'b'}": ModelRecord(
+            source=FAMILIES[at % 8], miniature=bool(at % 3)
+        )
+        for at in range(count)
+    }
+    planned = [
+        CaseId(model=model, target=target, dtype=dtype, check=check)
+        for target in TARGETS
+        for model in models
+        for dtype in DTYPES
+        for check in CHECKS
+    ]
+    chance = random.Random(0)
+    for night in range(nights):
+        age = nights - 1 - night
+        started = FIRST_NIGHT + timedelta(days=night)
+        header = Header(
+            run_id=f"{started:%Y%m%d-%H%M%S}",
+            lab="example",
+            started=started,
+            matrix="nightly.toml",
+            models=models,
+            targets={name: _target(name, age) for name in TARGETS},
+            planned=planned,
+        )
+        run = folder / header.run_id
+        run.mkdir(parents=True)
+        (run / "run.json").write_text(header.model_dump_json(), encoding="utf-8")
+        with open(run / "cases.jsonl", "w", encoding="utf-8") as file:
+            for case in planned:
+                fields = {**case.model_dump(), **_result(case, age, chance)}
+                line = Case(model_digest="a" * 64, reference_digest="b" * 64, **fields)
+                file.write(line.model_dump_json() + "\n")
+
+
+def _target(name: str, age: int) -> TargetRecord:
+    device, stack, device_name = TARGETS[name]
+    driver = "1.22.0" if device == "hpu" and not age else "1.21.2"
+    versions = {"python": "3.11.7", "torch": "2.13.0", "transformers": "5.27.1"}
+    return TargetRecord(
+        device=device, stack=stack, device_name=device_name, driver=driver, versions=versions
+    )
+
+
+def _result(case: CaseId, age: int, chance: random.Random) -> dict:
+    family, numeric = case.model.partition("-")[0], case.check not in NO_NUMBERS
+    if case.check == "chat" and family in ("falcon", "phi3"):
+        return {"verdict": "skip", "message": "Does not apply: the model has no chat template."}
+    if case.target == "hpu-lazy" and family == "glm" and numeric:
+        listing = Listing(entry="model=glm-* target=hpu-lazy cause=torchscript")
+        raised = _raised("Unknown device for graph fuser", "torchscript", "model")
+        return {**raised, "verdict": "known", "known": [listing]}
+    if case.target == "hpu-lazy" and family in ("gemma2", "mistral") and numeric and not age:
+        return _mismatch(chance)
+    if case.target == "arc" and family == "qwen2" and case.check == "repeat" and age % 3 != 1:
+        return _raised("could not create a primitive", "device-lost", "device")
+    if case.target == "h100" and family == "mixtral" and case.check == "batch" and 0 < age < 6:
+        return _mismatch(chance)
+    measured = {"tolerance_used": chance.uniform(0.2, 0.6), "evidence": "logits"} if numeric else {}
+    return {
+        "verdict": "pass",
+        "message": "128 steps on 4 prompts are within tolerance.",
+        **measured,
+    }
+
+
+def _raised(text: str, cause: str, blame: str) -> dict:
+    return {
+        "verdict": "fail",
+        "stage": "generate",
+        "cause": cause,
+        "blame": blame,
+        "message": f"Generating raised RuntimeError: {text}",
+        "log": '  File "modeling.py", line 120, in forward\n' * 40 + f"RuntimeError: {text}",
+    }
+
+
+def _mismatch(chance: random.Random) -> dict:
+    control = [round(chance.uniform(0.04, 0.07), 3) for _ in range(32)]
+    errors = [round(each * (1 + 6 * math.tanh(at / 12)), 3) for at, each in enumerate(control)]
+    detail = Detail(
+        name="prompt 'english'",
+        errors=errors,
+        control=control,
+        limits=[0.21] * 32,
+        median_limit=0.1,
+        forced=True,
+        reference_text=" The river rises in the hills and runs south to the sea.",
+        device_text=" The river rises in the north and runs down to the sea.",
+    )
+    return {
+        "verdict": "fail",
+        "stage": "compare",
+        "cause": "mismatch",
+        "blame": "device",
+        "message": "On prompt 'english', the median logit error is 0.3, 3.0 times the 0.1 allowed.",
+        "tolerance_used": 3.0,
+        "evidence": "logits",
+        "detail": detail,
+    }

@@ -1,0 +1,37 @@
+"""`conformance known`: draft the `[[known]]` entries for a run's failures."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from conformance.cli import UsageError
+
+HELP = "print draft [[known]] entries for a run's failures"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run", metavar="RUN_DIR", type=Path, help="a run folder, or a folder of them"
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    from conformance.dashboard.drafts import draft_entries
+    from conformance.dashboard.history import fold
+    from conformance.results.archive import read_runs
+    from conformance.results.case import Verdict
+    from conformance.results.folder import RunFolderError, now
+    from conformance.results.phrases import counted
+
+    try:
+        boards = fold(read_runs([options.run])).boards
+    except RunFolderError as error:
+        raise UsageError(str(error)) from None
+    cases = [case for board in boards for case in board.night.cases.values()]
+    entries = draft_entries(cases, now().date())
+    print("".join(entries), end="")
+    summary = f"Drafted {counted(len(entries), 'entry', 'entries')}."
+    if errors := sum(case.verdict is Verdict.ERROR for case in cases):
+        summary += f" Left out {counted(errors, 'error')}: an undecided case cannot be known."
+    print(summary, file=sys.stderr)
+    return 0

@@ -1,0 +1,99 @@
+"""What changed for one target between two nights."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from conformance.results.case import EVIDENCE, Case, Verdict
+from conformance.results.nights import Key, Night, Origin
+
+_BROKEN = (Verdict.FAIL, Verdict.ERROR)
+_DECIDED = (Verdict.PASS, Verdict.KNOWN, Verdict.FAIL)
+
+
+class Change(NamedTuple):
+    case: Case  # as it is now; as it was, if it is no longer planned
+    how: str
+
+
+class VersionChange(NamedTuple):
+    name: str
+    before: str
+    after: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.before} → {self.after}"
+
+
+@dataclass
+class Changes:
+    regressions: dict[Key, Change] = field(default_factory=dict)
+    lost: dict[Key, Change] = field(default_factory=dict)
+    fixes: dict[Key, Change] = field(default_factory=dict)
+    others: dict[Key, Change] = field(default_factory=dict)
+    references: dict[Key, Change] = field(default_factory=dict)
+    versions: list[VersionChange] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+def compare(before: Night | None, after: Night | None) -> Changes:
+    changes = Changes()
+    old_cases, new_cases = (night.cases if night else {} for night in (before, after))
+    for key, new in new_cases.items():
+        old = old_cases.get(key)
+        _sort(changes, key, old, new)
+        if old and (how := changed_reference(old, new)):
+            changes.references[key] = Change(new, how)
+    for key, old in old_cases.items():
+        if key not in new_cases and old.verdict in _DECIDED:
+            changes.lost[key] = Change(old, "no longer in the run")
+    if before and after:
+        changes.versions = version_changes(before.origin, after.origin)
+    return changes
+
+
+def _sort(changes: Changes, key: Key, old: Case | None, new: Case) -> None:
+    was, now = old.verdict if old else None, new.verdict
+    if now in _BROKEN and was not in _BROKEN:
+        # Also with no earlier verdict: a night of absence must not let a failure in unseen.
+        changes.regressions[key] = Change(new, f"was {was.value}" if was else "new case")
+    elif old is None:
+        return
+    elif was in _DECIDED and now not in _DECIDED:
+        changes.lost[key] = Change(new, f"now {now.value}: {new.message}")
+    elif now is Verdict.PASS and was in (*_BROKEN, Verdict.KNOWN):
+        changes.fixes[key] = Change(new, f"was {old.verdict.value} ({old.cause})")
+    elif now is was is Verdict.PASS:
+        if _weakness(new) > _weakness(old):
+            how = f"evidence fell from {old.evidence} to {new.evidence or 'none'}"
+            changes.lost[key] = Change(new, how)
+    elif now in (*_BROKEN, Verdict.KNOWN) and (was, old.cause) != (now, new.cause):
+        changes.others[key] = Change(new, f"was {_label(old)}, now {_label(new)}")
+
+
+def _weakness(case: Case) -> int:
+    return EVIDENCE.index(case.evidence) if case.evidence in EVIDENCE else len(EVIDENCE)
+
+
+def _label(case: Case) -> str:
+    return case.verdict.value + (f" ({case.cause})" if case.cause else "")
+
+
+def changed_reference(old: Case, new: Case) -> str | None:
+    """A case that ended before it had a digest tells nothing."""
+    if old.model_digest and new.model_digest and old.model_digest != new.model_digest:
+        return "the model's files changed"
+    digests = old.reference_digest, new.reference_digest
+    return "the reference changed" if all(digests) and digests[0] != digests[1] else None
+
+
+def version_changes(before: Origin, after: Origin) -> list[VersionChange]:
+    old, new = before.versions, after.versions
+    if not old or not new or before.target.absent or after.target.absent:
+        return []  # a target that never started has reported nothing
+    return [
+        VersionChange(name, old.get(name, "none"), new.get(name, "none"))
+        for name in {**new, **old}
+        if old.get(name) != new.get(name)
+    ]

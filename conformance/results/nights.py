@@ -1,0 +1,90 @@
+"""A night: what one target of one lab showed, in one run or in several that belong together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from conformance.results.case import Case, Verdict
+from conformance.results.folder import ModelRecord, Run, TargetRecord
+
+# Long enough for shards and the morning's reruns, and short of a day by more than queues delay.
+NIGHT = timedelta(hours=18)
+
+Key = tuple[str, str, str]  # model, dtype, check
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run from which a target's cases come."""
+
+    run_id: str
+    started: datetime
+    matrix: str
+    target: TargetRecord
+
+    @property
+    def versions(self) -> dict[str, str]:
+        facts = {"device": self.target.device_name, "driver": self.target.driver}
+        return {name: value for name, value in facts.items() if value} | self.target.versions
+
+
+@dataclass(frozen=True)
+class Share:
+    """One target's part of a run."""
+
+    lab: str
+    name: str
+    origin: Origin
+    models: dict[str, ModelRecord]
+    cases: dict[Key, Case]
+
+
+@dataclass
+class Night:
+    began: datetime
+    origin: Origin  # the latest run that found the device, if any did
+    cases: dict[Key, Case] = field(default_factory=dict)
+    origins: dict[Key, Origin] = field(default_factory=dict)
+    models: dict[str, ModelRecord] = field(default_factory=dict)
+    absent_in: Origin | None = None  # a later run that did not find it
+
+    @classmethod
+    def opened_by(cls, share: Share) -> "Night":
+        return cls(share.origin.started, share.origin)
+
+    def takes(self, share: Share) -> bool:
+        """Shards and partial reruns join a night; a run that repeats most of it starts the next."""
+        if share.origin.started - self.began >= NIGHT:
+            return False
+        if self._is_from_elsewhere(share):
+            return True
+        tried = [key for key, case in self.cases.items() if case.verdict is not Verdict.SKIP]
+        return 2 * sum(key in share.cases for key in tried) <= len(tried)
+
+    def add(self, share: Share) -> None:
+        if self._is_from_elsewhere(share):
+            self.absent_in = share.origin
+            return
+        self.origin, self.absent_in = share.origin, None
+        self.cases.update(share.cases)
+        self.origins.update(dict.fromkeys(share.cases, share.origin))
+        self.models.update(share.models)
+
+    def _is_from_elsewhere(self, share: Share) -> bool:
+        """Machines that share a matrix each skip the others' devices, which undoes nothing."""
+        return (
+            bool(share.origin.target.absent)
+            and not self.origin.target.absent
+            and all(case.verdict is Verdict.SKIP for case in share.cases.values())
+        )
+
+
+def shares_of(run: Run) -> Iterator[Share]:
+    header = run.header
+    by_target: dict[str, dict[Key, Case]] = {}
+    for case in run.cases:
+        by_target.setdefault(case.target, {})[case.model, case.dtype, case.check] = case
+    for name, cases in by_target.items():
+        target = header.targets.get(name) or TargetRecord(device="unknown", stack="unknown")
+        origin = Origin(header.run_id, header.started, header.matrix, target)
+        yield Share(header.lab, name, origin, header.models, cases)
