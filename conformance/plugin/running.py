@@ -101,6 +101,8 @@ class Running:
         pyfuncitem.stash[CASE] = case
         if case.verdict is Verdict.SKIP:
             pytest.skip(case.message)
+        if case.verdict is Verdict.KNOWN:
+            pytest.xfail(f"{case.cause}: {case.message}")
         if case.verdict.is_red:
             log = f"\n\nThe end of the worker's log:\n{case.log}" if case.log else ""
             pytest.fail(f"{case.cause}: {case.message}{log}", pytrace=False)

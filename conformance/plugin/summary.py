@@ -14,6 +14,7 @@ from conformance.references.tally import Tally
 from conformance.results.case import Verdict
 from conformance.results.folder import Run, TargetRecord
 from conformance.results.grid import CellSummary, Grid, grids_by_target, reached_a_device
+from conformance.results.stale import stale_entries
 
 _MOST_ROWS = 16  # past that, the rows that are all green are only counted
 _COLUMN = 18
@@ -29,6 +30,8 @@ def print_summary(terminal: Any, run: Run, folder: Path, matrix: Matrix, tally: 
     for cell in (cell for grid in grids.values() for cell in grid.cells):
         if cell.verdict in (Verdict.FAIL, Verdict.ERROR):
             terminal.line(_red_line(cell, matrix), red=True)
+    for stale in stale_entries(run.cases):
+        terminal.line(f"STALE {stale}", yellow=True)
     for card, why in run.header.sick_cards.items():
         terminal.line(f"SICK {card} was taken out: {why}.", red=True)
     for case in run.cases:
