@@ -23,7 +23,7 @@ from benchmarks.patching import Patch
 from benchmarks.peers import PEERS
 from benchmarks.variants import VARIANTS
 from conformance import shipped
-from conformance.matrix.names import DTYPES
+from conformance.matrix.names import FLOAT_DTYPES
 from conformance.matrix.read import read_matrix
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.trace import Expected, Observed, worst
@@ -151,7 +151,7 @@ def report(trials: list[Trial], smallest: dict[tuple[str, str], float | None]) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--dtypes", nargs="+", choices=FLOAT_DTYPES, default=FLOAT_DTYPES)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     trials, smallest = [], {}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from conformance.oracle.forced import judge_drift, judge_forced
 from conformance.oracle.greedy import judge_greedy, judge_stopping
 from conformance.oracle.memory import judge_memory
-from conformance.oracle.placement import Tensor, judge_placement
+from conformance.oracle.placement import Placement, Tensor, judge_placement
 from conformance.oracle.sampling import Draws, Settings, judge_draws
 from conformance.oracle.tokenizer import judge_ids, judge_tokenizer
 from conformance.oracle.trace import Expected, Observed, Trace
@@ -217,7 +217,8 @@ def test_memory_must_level_off(reading, leaks):
 )
 def test_placement(declared, changes, passes):
     good = Tensor("w", "xpu:1", "bf16", 1000, kept_in_fp32=False, loaded_in_fp32=False)
-    finding = judge_placement(declared, "bf16", [good, replace(good, **changes)], [good])
+    seen = Placement([], declared, [good, replace(good, **changes)], "bf16", [good], None)
+    finding = judge_placement(seen, "bf16")
     assert (finding.problem is None) == passes
 
 

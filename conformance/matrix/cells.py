@@ -12,7 +12,6 @@ from conformance.matrix.schema import (
     Exclude,
     Known,
     Model,
-    Quantization,
     Reference,
     Rule,
     Target,
@@ -36,7 +35,7 @@ class CellPlan:
     lengths: list[int]
     exclusions: list[Exclude]
     known: list[Known]  # those whose model, target and dtype match
-    quantization: Quantization | None  # for a dtype that is a name from [quantizations]
+    quantization: dict[str, Any] | None  # the keys that [quantizations] gives for the dtype
 
     @property
     def is_quantised(self) -> bool:
@@ -66,6 +65,7 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
 
     rules_by_model = {name: _matching(document.exclude, "model", name) for name in document.models}
     known_by_model = {name: _matching(document.known, "model", name) for name in document.models}
+    schemes = {name: q.model_dump(exclude_none=True) for name, q in document.quantizations.items()}
     cells: dict[str, CellPlan] = {}
     taken: dict[str, CellId] = {}
     for target_name, target in document.targets.items():
@@ -97,7 +97,7 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
                     lengths=sorted(model.lengths or document.lengths),
                     exclusions=exclusions,
                     known=_matching(known, "dtype", dtype),
-                    quantization=document.quantizations.get(dtype),
+                    quantization=schemes.get(dtype),
                 )
         if len(cells) * len(document.checks) > MAX_CASES:
             raise too_many

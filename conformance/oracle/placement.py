@@ -1,7 +1,9 @@
 """Judge where, and in which dtype, a model keeps its weights and computes."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from conformance.oracle.scheme import Scheme, why_not_as_declared
 from conformance.oracle.trace import Finding
 
 
@@ -11,24 +13,52 @@ class Tensor:
     device: str
     dtype: str
     size: int
-    kept_in_fp32: bool  # the model declares so
-    loaded_in_fp32: bool  # the model's own code left it so
+    kept_in_fp32: bool = False  # the model declares so
+    loaded_in_fp32: bool = False  # the model's own code left it so
+    quantisable: bool = False  # a matrix that is no embedding, head or router
 
 
-def judge_placement(
-    device: str, dtype: str, weights: list[Tensor], outputs: list[Tensor]
-) -> Finding:
-    for what, tensors, may_be_fp32 in (
-        ("weights", weights, _fp32_by_design(weights)),
-        ("layer outputs", outputs, _few_in_fp32(outputs)),
+@dataclass(frozen=True)
+class Placement:
+    fallbacks: list[str]  # what the stack itself shows
+    device: str  # where its tensors belong, which for some stacks is the host
+    weights: list[Tensor] | None  # the float ones; None where the stack hides them
+    weights_dtype: str
+    outputs: list[Tensor] | None
+    scheme: Scheme | None
+
+    @classmethod
+    def of(cls, seen: dict[str, Any]) -> "Placement":
+        tensors = {
+            key: None if seen[key] is None else [Tensor(**tensor) for tensor in seen[key]]
+            for key in ("weights", "outputs")
+        }
+        return cls(**{**seen, **tensors, "scheme": seen["scheme"] and Scheme(**seen["scheme"])})
+
+
+def judge_placement(seen: Placement, dtype: str, wanted: dict[str, Any] | None = None) -> Finding:
+    """`wanted` is the dtype's entry in [quantizations], if it has one."""
+    if problem := next(iter(seen.fallbacks), why_not_as_declared(seen.scheme, dtype, wanted)):
+        return Finding(problem, cause="fallback")
+    if seen.scheme and (left := [weight for weight in seen.weights or () if weight.quantisable]):
+        problem = f"{len(left)} matrices were left in float, first {left[0].name}."
+        return Finding(problem, cause="fallback")
+    compute = seen.scheme.compute if seen.scheme else dtype
+    stored = compute if seen.weights_dtype == "auto" else seen.weights_dtype
+    for what, tensors, due, by_design in (
+        ("weights", seen.weights, stored, _fp32_by_design),
+        ("layer outputs", seen.outputs, compute, _few_in_fp32),
     ):
+        if tensors is None:
+            continue
         if not tensors:
             return Finding(f"No {what} were seen, so nothing shows where it ran.", cause="fallback")
-        if away := [tensor for tensor in tensors if not _same_device(tensor.device, device)]:
-            return _stray(away, tensors, what, f"on {away[0].device}, not on {device}")
-        others = [tensor for tensor in tensors if tensor.dtype != dtype]
+        if away := [tensor for tensor in tensors if not _same_device(tensor.device, seen.device)]:
+            return _stray(away, tensors, what, f"on {away[0].device}, not on {seen.device}")
+        may_be_fp32 = by_design(tensors)
+        others = [tensor for tensor in tensors if tensor.dtype != due]
         if strays := [t for t in others if not (t.dtype == "fp32" and t in may_be_fp32)]:
-            return _stray(strays, tensors, what, f"in {strays[0].dtype}, not in {dtype}")
+            return _stray(strays, tensors, what, f"in {strays[0].dtype}, not in {due}")
     return Finding()
 
 

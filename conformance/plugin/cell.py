@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
-from conformance.oracle.placement import Tensor, judge_placement
+from conformance.oracle.placement import Placement, judge_placement
 from conformance.oracle.trace import Expected, Finding, Observed, worst
 from conformance.plugin.detail import detail_of
 from conformance.plugin.seat import Seat
@@ -74,10 +74,8 @@ class Cell:
     def placement(self) -> Finding:
         self.load()
         if self._placement is None:
-            seen = self.seat.ask("observe_placement", Stage.GENERATE, {})
-            weights, outputs = ([Tensor(**t) for t in seen[key]] for key in ("weights", "outputs"))
-            device, dtype = self.plan.target.device, self.plan.id.dtype
-            self._placement = judge_placement(device, dtype, weights, outputs)
+            seen = Placement.of(self.seat.ask("observe_placement", Stage.GENERATE, {}))
+            self._placement = judge_placement(seen, self.plan.id.dtype, self.plan.quantization)
         return self._placement
 
     def tokenize(self, **inputs: Any) -> dict[str, Any]:

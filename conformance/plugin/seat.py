@@ -45,7 +45,12 @@ class Seat:
             self.second_hand, worker.has_loaded = worker.has_loaded, True
             worker.forget_log()
             self._report = worker.ask(
-                "load", self._plan.timeout, files=files, dtype=dtype, stack=stack
+                "load",
+                self._plan.timeout,
+                files=files,
+                dtype=dtype,
+                stack=stack,
+                scheme=self._plan.quantization,
             )
         except Trouble as trouble:
             self._ended = _outcome(trouble, Stage.LOAD)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import LogitsProcessorList
@@ -35,11 +36,11 @@ class _OwnChat:
 
     def turn(self, query: str, processor: Recorder, steps: int) -> str:
         model = self.loaded.model
-        generate, shadowed = model.generate, "generate" in vars(model)
+        generate = model.generate
         self.prompt, self.sequence = [], []
 
         def stepping_in(*args: Any, **kwargs: Any) -> Any:
-            ids = args[0] if args else kwargs["input_ids" if "input_ids" in kwargs else "inputs"]
+            ids = args[0] if args else kwargs.pop("input_ids", kwargs.pop("inputs", None))
             self.prompt = ids[0].tolist()
             self.stop_ids = as_list(kwargs.get("eos_token_id")) + self.loaded.eos_ids
             theirs = kwargs.get("logits_processor") or []
@@ -50,18 +51,13 @@ class _OwnChat:
                 num_beams=1,
                 repetition_penalty=1.0,
             )
-            output = generate(*args, **kwargs)
+            with mock.patch.object(model, "generate", generate):
+                output = self.loaded.stack.generate(model, ids, **kwargs)
             self.sequence = getattr(output, "sequences", output)[0].tolist()
             return output
 
-        model.generate = stepping_in
-        try:
+        with mock.patch.object(model, "generate", stepping_in):
             reply, self.history = model.chat(self.loaded.tokenizer, query, history=self.history)
-        finally:
-            if shadowed:
-                model.generate = generate
-            else:
-                del model.generate
         return str(reply)
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import platform
+import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from . import stacks
@@ -22,16 +25,33 @@ def probe(stack: dict[str, Any]) -> dict[str, Any]:
     """Whether the device is there. Run in a throwaway process: asking may acquire a card."""
     _require_packages()
     chosen = stacks.create(**stack)
-    versions = {"python": platform.python_version()}
-    for package in ("torch", "transformers", "numpy", *chosen.packages):
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    absent = chosen.why_absent()
-    if absent:
+    names = ("torch", "transformers", "numpy", chosen.package, *chosen.packages)
+    versions = {"python": platform.python_version(), **_versions(filter(None, names))}
+    if chosen.package and chosen.package not in versions:
+        return {"absent": f"{chosen.package} is not installed", "versions": versions}
+    if absent := chosen.why_absent():
         return {"absent": absent, "versions": versions}
-    return {"versions": versions, **chosen.describe()}
+    return {"versions": versions, "device_name": chosen.device_name(), "driver": chosen.driver()}
+
+
+def requirements(stack: dict[str, Any]) -> dict[str, Any]:
+    """What the stack's packages ask for, and what is installed. It imports no vendor package."""
+    _require_packages()
+    chosen = stacks.create(**stack)
+    present = _versions(filter(None, ("transformers", chosen.package, *chosen.packages)))
+    asked = {name: importlib.metadata.requires(name) or [] for name in present}
+    if chosen.package in present:
+        asked[chosen.package] += chosen.pins()
+    names = {re.split(r"[^\w.-]", line)[0] for lines in asked.values() for line in lines}
+    return {"asked": asked, "installed": _versions(names), "python": platform.python_version()}
+
+
+def _versions(packages: Iterable[str]) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
 
 
 def describe_environment() -> dict[str, str]:

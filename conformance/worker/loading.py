@@ -1,11 +1,9 @@
-"""Load a model and its tokenizer."""
+"""A model that a stack has loaded, with its settings made neutral."""
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,11 +12,11 @@ import transformers
 
 from . import stacks
 from .channel import Refusal
-from .stacks.stock import Stack
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-_DTYPE_ARGUMENT = "dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype"
+from .dtypes import DTYPES
+from .matrices import Matrix
+from .pretrained import load_tokenizer
+from .rounding import Rounding
+from .stacks.base import Stack
 
 # Everything else in a checkpoint's generation settings would change or hide the raw scores.
 _KEPT_SETTINGS = {
@@ -33,7 +31,9 @@ class Loaded:
     stack: Stack
     files: dict[str, Any]
     missing: list[str]
+    parameters: int  # 0 where the stack hides them
     loaded_in_fp32: set[str]  # the weights that the model's own code left so, before any stack
+    rounded_inputs: dict[str, Rounding] = field(default_factory=dict)  # of layers, in a control
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -47,8 +47,21 @@ class Loaded:
     def eos_ids(self) -> list[int]:
         return as_list(self.model.generation_config.eos_token_id)
 
-    def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.model.parameters())
+    @cached_property
+    def quantised(self) -> list[Matrix]:
+        return self.stack.quantised(self.model)
+
+    @cached_property
+    def quantised_names(self) -> set[str]:
+        return {matrix.name for matrix in self.quantised}
+
+    @cached_property
+    def head(self) -> str:
+        """The name of the layer that gives the scores."""
+        find = getattr(self.model, "get_output_embeddings", None)
+        if find is None or (head := find()) is None:
+            return "lm_head"
+        return next(name for name, module in self.model.named_modules() if module is head)
 
     def tensor(self, rows: list[list[int]]) -> torch.Tensor:
         return torch.tensor(rows, dtype=torch.long).to(self.model.device)
@@ -60,28 +73,28 @@ def as_list(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids)
 
 
-def load(files: dict[str, Any], dtype: str, stack: dict[str, Any]) -> Loaded:
+def load(
+    files: dict[str, Any], dtype: str, stack: dict[str, Any], scheme: dict[str, Any] | None = None
+) -> Loaded:
+    """`scheme` is the dtype's entry in the matrix's [quantizations], if it has one."""
     chosen = stacks.create(**stack)
-    config = load_config(files)
-    arguments = {**files["load"], _DTYPE_ARGUMENT: DTYPES[dtype]}
-    if all(isinstance(getattr(config, name, None), bool) for name in DTYPES):
-        # Model code with a flag for each dtype casts itself unless one of them is set.
-        arguments.update({name: name == dtype for name in DTYPES})
-    with _refusing_untrusted_code():
-        model, report = auto_class(config, files).from_pretrained(
-            files["folder"],
-            trust_remote_code=files["trust_remote_code"],
-            output_loading_info=True,
-            **arguments,
-        )
+    chosen.dtype, chosen.wanted = (f"int{scheme['bits']}", scheme) if scheme else (dtype, {})
+    model, missing = chosen.read(files)
     _neutralise_generation_settings(model)
-    in_fp32 = {name for name, weight in model.named_parameters() if weight.dtype == torch.float32}
-    missing = sorted(report["missing_keys"])
-    return Loaded(chosen.place(model.eval()), chosen, files, missing, in_fp32)
+    weights = dict(model.named_parameters()) if chosen.shows_weights else {}
+    count = sum(weight.numel() for weight in weights.values())
+    in_fp32 = {name for name, weight in weights.items() if weight.dtype == torch.float32}
+    del weights  # or the float ones would outlive their quantisation
+    return Loaded(chosen.place(model), chosen, files, missing, count, in_fp32)
 
 
 def load_for_reference(files: dict[str, Any], dtype: str) -> Loaded:
-    loaded = load(files, dtype, {"name": "torch", "device": "cpu", "options": {}})
+    loaded = load({**files, "artifact": None}, dtype, stacks.STOCK_CPU)
+    if loaded.quantised:
+        raise Refusal(
+            "The checkpoint is quantised already, so it cannot be its own truth: name its float "
+            "parent in `reference.source`."
+        )
     if loaded.missing:
         raise Refusal(
             f"The checkpoint lacks {len(loaded.missing)} weight(s), such as {loaded.missing[0]}, "
@@ -103,53 +116,6 @@ def load_for_reference(files: dict[str, Any], dtype: str) -> Loaded:
             blame="model",
         )
     return loaded
-
-
-def load_config(files: dict[str, Any]) -> Any:
-    with _refusing_untrusted_code():
-        return transformers.AutoConfig.from_pretrained(
-            files["folder"],
-            subfolder=files["load"].get("subfolder", ""),
-            trust_remote_code=files["trust_remote_code"],
-        )
-
-
-def load_tokenizer(files: dict[str, Any]) -> Any:
-    with _refusing_untrusted_code():
-        return transformers.AutoTokenizer.from_pretrained(
-            files["tokenizer"], trust_remote_code=files["trust_remote_code"]
-        )
-
-
-def auto_class(config: Any, files: dict[str, Any]) -> Any:
-    name = files["auto_class"]
-    if name is None:
-        offered = getattr(config, "auto_map", None) or {}
-        only_plain = "AutoModel" in offered and "AutoModelForCausalLM" not in offered
-        name = "AutoModel" if only_plain and files["trust_remote_code"] else "AutoModelForCausalLM"
-        if not offered and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise Refusal(
-                f"A {config.model_type} model is not a causal language model: choose one that "
-                "is, or name the class that loads it in `auto_class`."
-            )
-    if not hasattr(transformers, name):
-        raise Refusal(
-            f"transformers {transformers.__version__} has no {name}: correct `auto_class`."
-        )
-    return getattr(transformers, name)
-
-
-@contextlib.contextmanager
-def _refusing_untrusted_code() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        raise Refusal(
-            "The model brings its own code: read it, then set `trust_remote_code = true` on the "
-            "model in the matrix."
-        ) from None
 
 
 def _neutralise_generation_settings(model: Any) -> None:

@@ -16,6 +16,7 @@ from . import channel, wire
 # Operation -> its module. Imported on demand: a probe should not pay for transformers.
 FREE_OPERATIONS = {
     "probe": "environment",
+    "requirements": "environment",
     "describe_environment": "environment",
     "fetch": "hub",
     "build_miniature": "miniatures.build",
@@ -33,6 +34,10 @@ FREE_OPERATIONS = {
 MODEL_OPERATIONS = {
     "observe_placement": "placement",
     "device_memory": "placement",
+    "digest_matrices": "schemes",
+    "read_matrix": "schemes",
+    "adopt_matrix": "adoption",
+    "round_weights": "imitation",
     "force": "generation",
     "generate": "generation",
     "force_chat": "chat",
@@ -64,7 +69,7 @@ class _Server:
         if operation == "unload":
             return None
         self.loaded = _function("loading", operation)(**arguments)
-        return {"missing": self.loaded.missing, "parameters": self.loaded.parameter_count()}
+        return {"missing": self.loaded.missing, "parameters": self.loaded.parameters}
 
     def unload(self) -> None:
         if self.loaded is not None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .loading import Loaded, load_tokenizer
+from .loading import Loaded
+from .pretrained import load_tokenizer
 
 
 def has_chat_template(tokenizer: Any) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from .channel import Refusal, progress
 from .generation import Recorder, call_generate, ignoring_eos
+from .imitation import rounding_activations
 from .limits import max_positions, rope_switch
 from .loading import Loaded
 from .routing import watching_routers
@@ -142,15 +143,19 @@ def true_continuations(loaded: Loaded, prompts: dict[str, str], steps: int) -> d
     return {"paths": paths, "eos": loaded.eos_ids, "rope_switch": rope_switch(loaded)}
 
 
-def control(loaded: Loaded, paths: list[dict[str, Any]]) -> list[dict[str, np.ndarray]]:
-    """The reference's own computation again, by a model loaded in another dtype."""
-    traces = []
-    for path in paths:
-        progress(path["name"])
-        prompt, tokens = path["prompt"], path["tokens"]
-        if path["in_one_pass"]:
-            scores = _in_one_pass(loaded, prompt, tokens)
-        else:
-            _, scores = _prefix_by_prefix(loaded, prompt, tokens, len(tokens))
-        traces.append(summarise(scores, path["watched"]))
-    return traces
+def control(
+    loaded: Loaded, paths: list[dict[str, Any]], kv_cache: str | None = None
+) -> list[dict[str, np.ndarray]]:
+    """The reference's own computation again, by a model that rounds as the cell does."""
+    with rounding_activations(loaded, kv_cache):
+        return [_control_along(loaded, path) for path in paths]
+
+
+def _control_along(loaded: Loaded, path: dict[str, Any]) -> dict[str, np.ndarray]:
+    progress(path["name"])
+    prompt, tokens = path["prompt"], path["tokens"]
+    if path["in_one_pass"]:
+        scores = _in_one_pass(loaded, prompt, tokens)
+    else:
+        _, scores = _prefix_by_prefix(loaded, prompt, tokens, len(tokens))
+    return summarise(scores, path["watched"])

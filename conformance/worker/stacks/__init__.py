@@ -6,12 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .stock import Stack
+    from .base import Stack
 
-_MODULES = {"torch": "stock"}
+STOCK_CPU = {"name": "torch", "device": "cpu", "options": {}}
 
 
 def create(name: str, device: str, options: dict[str, Any]) -> Stack:
-    module = importlib.import_module("." + _MODULES[name], __name__)
-    stack: Stack = module.Stack(device, options)
+    module = "stock" if name == "torch" else name.replace("-", "_")
+    stack: Stack = importlib.import_module("." + module, __name__).Stack(device, options)
     return stack

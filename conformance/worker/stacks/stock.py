@@ -1,82 +1,75 @@
-"""Stock torch: `model.to(device)`."""
+"""Stock torch, with torch.compile, autocast, an attention kernel or a static cache."""
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
-import platform
-from pathlib import Path
 from typing import Any
 
 import torch
 
-_DRIVER_FILES = {
-    "cuda": "/sys/module/nvidia/version",
-    "hpu": "/sys/module/habanalabs/version",
-}
+from ..dtypes import DTYPES
+from . import base
+
+_MOST_GRAPHS = 256  # past dynamo's own limit of 8, a new shape would run uncompiled in silence
 
 
-class Stack:
-    packages: tuple[str, ...] = ("habana-torch-plugin",)  # recorded where installed
+def compile_forward(module: Any, backend: str) -> None:
+    import torch._dynamo
 
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    torch._dynamo.config.cache_size_limit = _MOST_GRAPHS
+    module.forward = torch.compile(module.forward, backend=backend)
+
+
+def uncompiled() -> list[str]:
+    if torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+        return []
+    return ["torch.compile captured no graph, so the model ran eagerly."]
+
+
+class Stack(base.Stack):
     def __init__(self, device: str, options: dict[str, Any]) -> None:
-        self.device = device
-        self.options = options
-        self.kind, _, index = device.partition(":")
-        self.index = int(index or 0)
-        if self.kind == "hpu" and importlib.util.find_spec("habana_frameworks"):
-            importlib.import_module("habana_frameworks.torch.core")  # registers torch.hpu
-        self.backend: Any = getattr(torch, self.kind, None)
+        super().__init__(device, options)
+        self.shows_layers = not options.get("compile")  # hooks would become part of the graph
 
-    def why_absent(self) -> str | None:
-        if self.kind == "cpu":
-            return None
-        if self.kind == "hpu" and not importlib.util.find_spec("habana_frameworks"):
-            return "the Gaudi bridge (habana_frameworks) is not installed"
-        asked = torch.backends.mps if self.kind == "mps" else self.backend
-        if asked is None or not asked.is_available():
-            return f"torch {torch.__version__} finds no {self.kind} device"
-        count = self.backend.device_count() if hasattr(self.backend, "device_count") else 1
-        if self.index >= count:
-            return f"there is no {self.device}: torch finds {count} {self.kind} device(s)"
-        return None
+    @property
+    def weights_dtype(self) -> str:
+        return "fp32" if self.options.get("autocast") else self.compute
 
-    def describe(self) -> dict[str, Any]:
-        return {"device_name": self._device_name(), "driver": self._driver()}
+    def read(self, files: dict[str, Any], **arguments: Any) -> tuple[Any, list[str]]:
+        if self.options.get("attention"):
+            arguments["attn_implementation"] = self.options["attention"]
+        return super().read(files, **arguments)
 
     def place(self, model: Any) -> Any:
-        return model.to(self.device)
+        model = self.on_device(super().place(model))
+        if self.options.get("static_cache"):
+            model.generation_config.cache_implementation = "static"
+            model.generation_config.disable_compile = True  # `compile` decides that
+        if self.options.get("compile"):
+            usual = "hpu_backend" if self.kind == "hpu" else "inductor"
+            compile_forward(model, self.options["compile_backend"] or usual)
+        return model
+
+    def on_device(self, model: Any) -> Any:
+        """A step between moving the model and compiling it."""
+        return model
 
     def generate(self, model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
-        return model.generate(input_ids=input_ids, **arguments)
+        if not self.options.get("autocast") or self.compute not in ("bf16", "fp16"):
+            return super().generate(model, input_ids, **arguments)
+        with torch.autocast(self.kind, DTYPES[self.compute]):
+            return super().generate(model, input_ids, **arguments)
 
-    def memory_in_use(self) -> int | None:
-        """Bytes held on the device, where it keeps a count."""
-        for name in ("memory_allocated", "current_allocated_memory"):
-            if self.kind != "cpu" and hasattr(self.backend, name):
-                arguments = () if self.kind == "mps" else (self.index,)
-                return int(getattr(self.backend, name)(*arguments))
-        return None
-
-    def release(self) -> None:
-        if hasattr(self.backend, "empty_cache"):
-            self.backend.empty_cache()
-
-    def _device_name(self) -> str:
-        if hasattr(self.backend, "get_device_name"):
-            return str(self.backend.get_device_name(self.index))
-        for line in _read("/proc/cpuinfo").splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-        return platform.processor() or platform.machine()
-
-    def _driver(self) -> str | None:
-        if self.kind == "xpu":
-            return getattr(self.backend.get_device_properties(self.index), "driver_version", None)
-        if self.kind == "mps":
-            return "macOS " + platform.mac_ver()[0]
-        return _read(_DRIVER_FILES.get(self.kind, "")).strip() or None
-
-
-def _read(path: str) -> str:
-    return Path(path).read_text() if Path(path).is_file() else ""
+    def fallbacks(self, model: Any) -> list[str]:
+        found = uncompiled() if self.options.get("compile") else []
+        asked = self.options.get("attention")
+        if asked and (used := getattr(model.config, "_attn_implementation", "eager")) != asked:
+            found.append(f"Attention runs through {used}, not through {asked}.")
+        if self.options.get("static_cache"):
+            ids = torch.tensor([[5, 6, 7, 8]], device=model.device)
+            output = self.generate(model, ids, max_new_tokens=2, return_dict_in_generate=True)
+            cache = output.past_key_values
+            if not (getattr(cache, "is_compileable", False) or "Static" in type(cache).__name__):
+                found.append(f"The cache is a {type(cache).__name__}, not a static one.")
+        return found

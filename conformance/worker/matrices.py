@@ -1,0 +1,88 @@
+"""A loaded model's quantised matrices: how each is rounded, and what it holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable
+
+import torch
+
+from .rounding import ROW, Rounding
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str  # of its module
+    rounding: Rounding
+    read: Callable[[], torch.Tensor] | None  # dequantised, a row for each output
+    activations: Rounding | None = None
+    is_embedding: bool = False
+
+
+@torch.no_grad()
+def read_layer(layer: Any, inputs: int, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """Feed it an identity matrix: that shows the weights as its own kernel sees them."""
+    probe = torch.eye(inputs + 1, inputs, dtype=dtype, device=device)  # the last row is the bias's
+    outputs = layer(probe).to("cpu").float()
+    return (outputs[:-1] - outputs[-1]).T
+
+
+def found_in(model: Any) -> list[Matrix]:
+    """Those that torchao made, or that came quantised in the checkpoint."""
+    matrices = []
+    for name, module in model.named_modules():
+        weight = getattr(module, "qweight", getattr(module, "weight", None))
+        if not isinstance(weight, torch.Tensor) or weight.ndim < 2:
+            continue
+        if type(weight).__module__.startswith("torchao"):
+            matrices.append(_of_torchao(name, module))
+        elif not weight.is_floating_point() or weight.element_size() == 1:
+            matrices.append(_of_checkpoint(name, module, model))
+    return matrices
+
+
+def _of_torchao(name: str, module: Any) -> Matrix:
+    weight = module.weight
+    stored = str(getattr(weight, "target_dtype", None) or weight.qdata.dtype)
+    if "Int4" in type(weight).__name__:  # packed, so its data's dtype does not tell
+        stored = "int4"
+    is_fp8 = "float8" in stored
+    kind = ("fp8_e5m2" if "e5m2" in stored else "fp8") if is_fp8 else stored.rpartition(".")[2]
+    group = weight.block_size[-1]
+    zeros = getattr(weight, "zero_point", None)
+    symmetric = zeros is None or not bool(zeros.any())
+    rounding = Rounding(kind, ROW if group == weight.shape[-1] else group, symmetric)
+    activations = None
+    if getattr(weight, "act_quant_kwargs", None):
+        activations = Rounding("fp8" if is_fp8 else "int8")
+    elif getattr(weight, "activation_quantization", None):
+        activations = Rounding("int8", symmetric=False)
+    if isinstance(module, torch.nn.Embedding):
+        return Matrix(name, rounding, lambda: weight.dequantize().cpu().float(), None, True)
+    read = partial(read_layer, module, weight.shape[-1], weight.dtype, weight.device)
+    return Matrix(name, rounding, read if weight.ndim == 2 else None, activations)
+
+
+def _of_checkpoint(name: str, module: Any, model: Any) -> Matrix:
+    """Such layers have no common shape, so the config says how they are rounded."""
+    config = model.config.to_dict()
+    settings = config.get("quantization_config") or {}
+    method = str(settings.get("quant_method", "")).lower()
+    activations = None
+    if "fp8" in method:
+        rounding = Rounding("fp8")
+        activations = Rounding("fp8") if settings.get("activation_scheme") else None
+    elif settings.get("load_in_4bit"):
+        rounding = Rounding("int4", 64)
+    else:
+        bits = settings.get("bits") or config.get("quantization_bit") or 8
+        symmetric = settings.get("sym", not settings.get("zero_point"))
+        rounding = Rounding(f"int{bits}", settings.get("group_size") or ROW, bool(symmetric))
+        activations = Rounding("int8") if settings.get("load_in_8bit") else None
+    inputs = getattr(module, "in_features", None) or getattr(module, "infeatures", None)
+    # AWQ moves scales between a matrix and the norm before it, so neither matches its parent's.
+    if inputs is None or "awq" in method:
+        return Matrix(name, rounding, None, activations)
+    read = partial(read_layer, module, inputs, model.dtype, model.device)
+    return Matrix(name, rounding, read, activations)

@@ -1,0 +1,135 @@
+"""What a stack does unless it says otherwise: stock transformers on a torch device."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import matrices
+from ..dtypes import DTYPES, name_of
+
+_DRIVER_FILES = {
+    "cuda": "/sys/module/nvidia/version",
+    "hpu": "/sys/module/habanalabs/version",
+}
+
+
+class Stack:
+    package: str | None = None  # the distribution without which the target is absent
+    packages: tuple[str, ...] = ("habana-torch-plugin",)  # also recorded, where installed
+    shows_weights = True  # as torch parameters
+    shows_layers = True  # to forward hooks
+
+    def __init__(self, device: str, options: dict[str, Any]) -> None:
+        self.device = self.torch_device = device
+        self.options = options
+        self.kind, _, index = device.partition(":")
+        self.index = int(index or 0)
+        self.dtype = "fp32"  # the cell's, once there is one; int4 for a scheme of four bits
+        self.wanted: dict[str, Any] = {}  # the rest of that scheme
+
+    @property
+    def backend(self) -> Any:
+        if self.kind == "hpu" and importlib.util.find_spec("habana_frameworks"):
+            importlib.import_module("habana_frameworks.torch.core")  # registers torch.hpu
+        return getattr(torch, self.kind, None)
+
+    def pins(self) -> list[str]:
+        """Requirements that its packages' metadata leaves out."""
+        return []
+
+    def why_absent(self) -> str | None:
+        if self.kind == "cpu":
+            return None
+        if self.kind == "hpu" and not importlib.util.find_spec("habana_frameworks"):
+            return "the Gaudi bridge (habana_frameworks) is not installed"
+        asked = torch.backends.mps if self.kind == "mps" else self.backend
+        if asked is None or not asked.is_available():
+            return f"torch {torch.__version__} finds no {self.kind} device"
+        if self.index >= (count := self.card_count()):
+            return f"there is no {self.device}: torch finds {count} {self.kind} device(s)"
+        return None
+
+    def card_count(self) -> int:
+        return int(self.backend.device_count()) if hasattr(self.backend, "device_count") else 1
+
+    def device_name(self) -> str:
+        if hasattr(self.backend, "get_device_name"):
+            return str(self.backend.get_device_name(self.index))
+        return cpu_name()
+
+    def driver(self) -> str | None:
+        if self.kind == "xpu":
+            return getattr(self.backend.get_device_properties(self.index), "driver_version", None)
+        if self.kind == "mps":
+            return "macOS " + platform.mac_ver()[0]
+        return _read(_DRIVER_FILES.get(self.kind, "")).strip() or None
+
+    @property
+    def compute(self) -> str:
+        """The float dtype to compute in."""
+        if self.dtype in DTYPES:
+            return self.dtype
+        usual = {"cpu": "fp32", "cuda": "bf16", "hpu": "bf16"}.get(self.kind, "fp16")
+        return str(self.wanted.get("compute") or ("auto" if self.dtype == "native" else usual))
+
+    @property
+    def weights_dtype(self) -> str:
+        """The dtype of the weights that are not quantised."""
+        return self.compute
+
+    def read(self, files: dict[str, Any], **arguments: Any) -> tuple[Any, list[str]]:
+        """The model on the host, and the weights that its checkpoint lacks."""
+        from ..pretrained import load_model  # late: a probe should not pay for transformers
+
+        self.backend  # noqa: B018 - a bridge must be imported before a model exists
+        files = {**files, "folder": files.get("artifact") or files["folder"]}
+        return load_model(files, self.weights_dtype, **arguments)
+
+    def place(self, model: Any) -> Any:
+        return model.to(self.torch_device)
+
+    def generate(self, model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
+        return model.generate(input_ids=input_ids, **arguments)
+
+    def fallbacks(self, model: Any) -> list[str]:
+        """After a generation, a sentence for each thing that the stack left undone in silence."""
+        return []
+
+    def quantised(self, model: Any) -> list[matrices.Matrix]:
+        return matrices.found_in(model)
+
+    def computes_in(self, model: Any) -> str:
+        return name_of(model.dtype) if self.compute == "auto" else self.compute
+
+    def kv_cache(self, model: Any) -> str | None:
+        """The cache's dtype, where it is not the one computed in."""
+        return None
+
+    def memory_in_use(self) -> int | None:
+        """Bytes held on the device, where it keeps a count."""
+        for name in ("memory_allocated", "current_allocated_memory"):
+            if self.kind != "cpu" and hasattr(self.backend, name):
+                arguments = () if self.kind == "mps" else (self.index,)
+                return int(getattr(self.backend, name)(*arguments))
+        return None
+
+    def release(self) -> None:
+        if hasattr(self.backend, "empty_cache"):
+            self.backend.empty_cache()
+
+
+def cpu_name() -> str:
+    for line in _read("/proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _read(path: str) -> str:
+    return Path(path).read_text() if Path(path).is_file() else ""
