@@ -110,7 +110,7 @@ def test_a_damaged_store_is_named_and_mended(run, tmp_path):
     env = {"CONFORMANCE_CACHE": str(tmp_path / "own")}
     first = run(TOP + MINI + CPU, env=env)
     assert "References: 1 computed, 0 from" in first.output
-    (entry,) = (tmp_path / "own").rglob("*.entry")
+    (entry,) = (tmp_path / "own" / "references").rglob("*.entry")
     entry.write_bytes(entry.read_bytes()[:-1] + b"?")
     (weights,) = (tmp_path / "own").rglob("*.safetensors")
     shutil.copy(entry, weights)
