@@ -1,11 +1,14 @@
 """Make one pytest test of each case, with its id and markers."""
 
+import gc
+from collections.abc import Generator
+from functools import cache
 from typing import Any
 
 import pytest
 
 from conformance.matrix import names
-from conformance.matrix.cells import CellPlan, Matrix
+from conformance.matrix.cells import Matrix
 from conformance.matrix.stacks import STACKS
 from conformance.plugin.unfinished import Wanted
 
@@ -41,6 +44,18 @@ class Cases:
             for marker in markers:
                 config.addinivalue_line("markers", f"{marker}: the cases of this {what}")
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """Tests live to the end, so to look for garbage among them only takes time."""
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
+            if was_enabled:
+                gc.enable()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, obj: Any) -> list[pytest.Item] | None:
         marks = getattr(obj, "pytestmark", ()) if callable(obj) else ()
@@ -54,7 +69,11 @@ class Cases:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if (check := check_of(metafunc.definition)) is not None:
             cells = [
-                pytest.param(name, id=name, marks=_markers(cell, check))
+                pytest.param(
+                    name,
+                    id=name,
+                    marks=_markers(cell.target.kind, cell.target.stack, cell.id.dtype, check),
+                )
                 for name, cell in self._matrix.cells.items()
             ]
             metafunc.parametrize(FIXTURE, cells, indirect=True)
@@ -78,8 +97,6 @@ class Cases:
         return check is None or (cell_name_of(item), check) in (self._wanted or ())
 
 
-def _markers(cell: CellPlan, check: str) -> list[pytest.MarkDecorator]:
-    return [
-        getattr(pytest.mark, name)
-        for name in (cell.target.kind, cell.target.stack, cell.id.dtype, check)
-    ]
+@cache
+def _markers(*markers: str) -> tuple[pytest.MarkDecorator, ...]:
+    return tuple(getattr(pytest.mark, marker) for marker in markers)

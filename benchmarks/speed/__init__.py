@@ -1,0 +1,1 @@
+"""What the suite costs beyond the work that it asks of a model."""
