@@ -1,5 +1,6 @@
 """How a guard is started: on this machine, or behind a launcher that may share nothing with it."""
 
+import base64
 import os
 import re
 import shlex
@@ -16,6 +17,7 @@ from conformance.supervisor.trouble import Refused
 
 # With one of these set, an operator that the device lacks runs on the CPU in silence.
 FALLBACK_SWITCHES = ("PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_ENABLE_XPU_FALLBACK")
+ON_A_TERMINAL = 79  # an exit code
 _WORKER = shipped.PACKAGE / "worker"
 # -I -S: the guard must not run the start-up hooks that the target's environment installs.
 _BARE = ("-I", "-S")
@@ -87,9 +89,13 @@ def start(environment: Environment, python: str) -> subprocess.Popen[bytes]:
 
 
 def typed_guard(patience: float) -> bytes:
-    """One line that makes an interactive Python a guard."""
-    source = ascii(_sources()["guard.py"])
-    return f"g = dict(__name__='guard'); exec({source}, g); g['main']({patience})\n".encode()
+    """What makes an interactive Python a guard. A terminal would cut its long line short."""
+    source = base64.b64encode(_sources()["guard.py"].encode())
+    return (
+        f"import base64, os; os.isatty(0) and os._exit({ON_A_TERMINAL})\n"
+        f"g = dict(__name__='guard'); exec(base64.b64decode({source!r}), g); "
+        f"g['main']({patience})\n"
+    ).encode()
 
 
 def order(environment: Environment, python: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import subprocess
 import time
 from collections.abc import Callable
 from typing import Any
@@ -102,16 +103,18 @@ class Worker:
             elif time.monotonic() > remind_at:
                 remind_at += _SECONDS_BETWEEN_REMINDERS
                 on_progress(f"waiting for the launcher{self._last_words()}")
-        if self.whereabouts["terminal"]:
-            self.stop()
-            raise Refused("The launcher makes a terminal: remove -t or --pty from `launcher`.")
 
     def stop(self) -> None:
         self.stopped = True
         self._link.close()
 
     def _start_again(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # for an exit code of its own
+            self._link.process.wait(5)
         self._link.close()
+        if self._link.process.returncode == launching.ON_A_TERMINAL:
+            self.stopped = True
+            raise Refused("The launcher makes a terminal: remove -t or --pty from `launcher`.")
         if self._spellings and not self.stopped:
             self._link = Link(self.environment, self._spellings.pop(0))
             return

@@ -46,7 +46,6 @@ def whereabouts() -> dict[str, Any]:
     slurm = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_GPUS", "SLURMD_NODENAME")
     return {
         "host": host,
-        "terminal": os.isatty(0),
         "slurm": {name: os.environ[name] for name in slurm if name in os.environ},
     }
 

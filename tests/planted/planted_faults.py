@@ -198,3 +198,16 @@ def spoilt_by_an_earlier_model():
         return original(module, *args, **kwargs)
 
     skew_attention(lambda query, key: len(models) > 1)
+
+
+def cuts_the_connection_once():
+    def cut():
+        import psutil
+
+        if not os.path.exists(marker := os.environ["PLANTED_PID_FILE"]):
+            with open(marker, "w") as file:
+                file.write(str(os.getpid()))
+            next(each for each in psutil.Process().parents() if "sshd" in each.name()).kill()
+            ctypes.PyDLL(None).sleep(600)
+
+    on_each_prompt(cut)
