@@ -5,7 +5,7 @@ import hashlib
 import shlex
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -106,8 +106,6 @@ def _templates() -> jinja2.Environment:
 def rerun(entry: Entry) -> str:
     """The whole cell, since a fault may need the calls of the checks before it."""
     matrix = entry.board.night.origins[entry.key].matrix or "MATRIX"
-    if (shipped.MATRICES / PurePath(matrix).name).is_file():
-        matrix = matrix.removesuffix(".toml")
     return shlex.join(["conformance", "run", matrix, "-k", f"[{entry.case.cell}]"])
 
 

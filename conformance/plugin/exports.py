@@ -1,23 +1,48 @@
-"""Hand each case to pytest's other reporters, in the process that ran it."""
+"""Make `--junitxml` and `--alluredir` say what the run folder says."""
 
+import os
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from conformance.dashboard.junit import REPLACED, rewrite_junit
+from conformance.matrix.cells import Matrix
+from conformance.plugin.ledger import Ledger
 from conformance.results.case import Case
+from conformance.results.folder import read_run
 
 CASE = pytest.StashKey[Case]()  # on the item, from the end of its call
 
 
 class Exports:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, matrix: Matrix, ledger: Ledger | None) -> None:
+        """Only the process that records the run has a ledger."""
         self._config = config
+        self._ledger = ledger
+        self._junit = config.getoption("xmlpath", None)
+        self._allure = None
+        if folder := config.getoption("allure_report_dir", None):
+            from conformance.plugin.allure import AllureResults  # slow to import
+
+            self._allure = AllureResults(config, matrix, Path(folder).absolute())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
         if call.when == "call" and CASE in item.stash:
-            fields = {"model", "target", "dtype", "check", "verdict", "cause"}
-            case = item.stash[CASE].model_dump(mode="json", include=fields, exclude_none=True)
-            item.user_properties += case.items()
+            item.user_properties.append((REPLACED, True))
+            if self._allure:
+                self._allure.case = item.stash[CASE]
         return (yield)
+
+    @pytest.hookimpl(trylast=True)  # after the run and pytest's own file are finished
+    def pytest_sessionfinish(self) -> None:
+        if not (self._ledger and self._ledger.writer and (self._junit or self._allure)):
+            return
+        run = read_run(self._ledger.writer.folder)
+        if self._junit:
+            file = Path(os.path.expandvars(self._junit)).expanduser()
+            rewrite_junit(file, run, self._config.getoption("junitprefix"))
+        if self._allure:
+            self._allure.finish(run)

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from conformance import shipped
 from conformance.matrix.cells import Matrix
 from conformance.references.digests import digest_of
 from conformance.results.case import CaseId
@@ -33,7 +34,7 @@ def new_header(matrix: Matrix, planned: list[CaseId]) -> Header:
         run_id=new_run_id(),
         lab=scrubber.text(document.lab),
         started=now(),
-        matrix=matrix.file.name,
+        matrix=matrix.file.stem if matrix.file.parent == shipped.MATRICES else matrix.file.name,
         models=models,
         targets=targets,
         settings_digest=settings_digest(matrix),

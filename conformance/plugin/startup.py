@@ -44,7 +44,7 @@ def start(config: pytest.Config) -> None:
 
     if is_follower(config):
         follower = Follower(config)
-        wanted = follower.wanted
+        ledger, wanted = None, follower.wanted
         register(follower, "conformance-follower")
         register(running(follower.board, follower.news, None), "conformance-running")
     else:
@@ -60,7 +60,7 @@ def start(config: pytest.Config) -> None:
         else:
             register(running(Board(), recording, progress), "conformance-running")
     register(Cases(config, matrix, wanted), "conformance-cases")
-    register(Exports(config), "conformance-exports")
+    register(Exports(config, matrix, ledger), "conformance-exports")
 
 
 def _ledger(config: pytest.Config, matrix: Matrix, progress: Progress) -> tuple[Ledger, Wanted]:

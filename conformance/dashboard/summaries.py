@@ -1,0 +1,27 @@
+"""A case in plain text, for the reports of other tools."""
+
+from conformance.results.case import Case, Verdict
+
+
+def headline(case: Case) -> str:
+    """It begins with the cause, which Allure's categories go by."""
+    if case.verdict in (Verdict.PASS, Verdict.SKIP):
+        return case.message
+    if case.verdict is Verdict.NOT_RUN:
+        return f"not-run: {case.message}"
+    known = "known " if case.verdict is Verdict.KNOWN else ""
+    return f"{known}{case.cause or 'unknown'}: {case.message}"
+
+
+def facts(case: Case) -> dict[str, str]:
+    """What came of a case, apart from its identity and its prose."""
+    keys = {"verdict", "stage", "cause", "blame", "tolerance_used", "evidence", "scheme", "card"}
+    fields = case.model_dump(mode="json", include=keys, exclude_none=True)
+    return {key: f"{value:.3g}" if type(value) is float else value for key, value in fields.items()}
+
+
+def remarks(case: Case) -> str:
+    listed = [f"{entry.entry} {entry.reason}".rstrip() for entry in case.known[:1]]
+    parts = [("Advice", case.advice), ("At", case.location), ("Note", case.note)]
+    parts += [("Listed as known", text) for text in listed]
+    return "\n".join(f"{name}: {text}" for name, text in parts if text)
