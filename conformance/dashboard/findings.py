@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sized
 from dataclasses import dataclass
 from functools import cached_property
 
-from conformance.dashboard.addresses import case_page, file_stem
+from conformance.dashboard.addresses import case_page
 from conformance.dashboard.history import Board
 from conformance.results.case import Case, Verdict
 from conformance.results.changes import Change, Changes
@@ -14,6 +14,7 @@ from conformance.results.nights import Key
 from conformance.results.phrases import counted, extent, some_of
 from conformance.results.signatures import grouped, signatures
 from conformance.results.stale import Stale, stale_entries
+from conformance.results.text import file_stem
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from conformance.dashboard.addresses import file_stem
 from conformance.dashboard.tally import Tally
 from conformance.results.case import Case, Verdict
 from conformance.results.changes import Changes, changed_reference, compare
 from conformance.results.folder import Run
 from conformance.results.grid import Grid, grids_by_target
 from conformance.results.nights import NIGHT, Key, Night, Origin, Share, shares_of
+from conformance.results.text import file_stem
 
 FLAKY_NIGHTS = 10
 TREND_NIGHTS = 30

@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from conformance import shipped
-from conformance.dashboard.addresses import OURS, case_page, file_stem
+from conformance.dashboard.addresses import OURS, case_page
 from conformance.dashboard.difference import parted
 from conformance.dashboard.findings import Entry, Findings, models_of, stale_by_lab
 from conformance.dashboard.history import TREND_NIGHTS, History, fold
@@ -21,7 +21,7 @@ from conformance.results.case import Verdict
 from conformance.results.changes import changed_reference, version_changes
 from conformance.results.folder import Run
 from conformance.results.phrases import counted
-from conformance.results.text import printable
+from conformance.results.text import file_stem, printable
 
 _SUBFOLDERS = ("devices", "targets", "cases", "badges")
 

@@ -1,5 +1,7 @@
-"""Make text from models and logs safe for a terminal, a page or a report."""
+"""Make text from models and logs safe for a terminal, a page, a report or a file's name."""
 
+import hashlib
+import json
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -18,3 +20,9 @@ def one_line(text: str, limit: int = 500) -> str:
 
 def last_lines(text: str, lines: int = 40, limit: int = 4000) -> str:
     return "\n".join(printable(text).rstrip().split("\n")[-lines:])[-limit:]
+
+
+def file_stem(*names: str) -> str:
+    """The hash keeps apart the names that differ only in case, punctuation or script."""
+    readable = re.sub(r"[^a-z0-9]+", "-", " ".join(names).lower())[:80].strip("-")
+    return f"{readable or 'x'}-{hashlib.sha256(json.dumps(names).encode()).hexdigest()[:10]}"

@@ -1,0 +1,84 @@
+"""Where a cell's wrong answer begins: `explanations/*.json` in a run folder."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from conformance.results.case import CellId
+from conformance.results.text import file_stem
+
+FOLDER = "explanations"
+
+
+class ModuleError(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    phase: Literal["prefill", "decode"]
+    error: float | None  # None where the output is not finite
+    limit: float = Field(allow_inf_nan=False)
+
+    @property
+    def is_over(self) -> bool:
+        return self.error is None or not self.error <= self.limit
+
+
+class Explanation(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    model: str
+    target: str
+    dtype: str
+    summary: str
+    modules: list[ModuleError] = []  # in order of execution
+    script: str | None = None  # the name of a file in the same folder
+
+    @field_validator("script")
+    @classmethod
+    def _stays_in_its_folder(cls, name: str | None) -> str | None:
+        """The dashboard publishes that file, and run folders come from other labs."""
+        if name is not None and not re.fullmatch(r"[^/\\:\x00]+", name):
+            raise ValueError("must be a file's name, not a path")
+        return name
+
+    @property
+    def cell(self) -> CellId:
+        return CellId(self.model, self.target, self.dtype)
+
+    @property
+    def first_over(self) -> ModuleError | None:
+        return next((module for module in self.modules if module.is_over), None)
+
+
+def explanation_path(run_dir: Path, cell: CellId) -> Path:
+    """Where `write_explanation` puts this cell's. With another suffix, a name for its script."""
+    return run_dir / FOLDER / f"{file_stem(*cell)}.json"
+
+
+def write_explanation(run_dir: Path, explanation: Explanation) -> Path:
+    """Replaces the cell's earlier one."""
+    path = explanation_path(run_dir, explanation.cell)
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}.part")
+    try:
+        draft.write_text(explanation.model_dump_json() + "\n", encoding="utf-8")
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return path
+
+
+def read_explanations(run_dir: Path) -> tuple[dict[CellId, Explanation], list[str]]:
+    """Each cell's, and a sentence for each file that could not be read."""
+    found, problems = {}, []
+    for path in sorted((run_dir / FOLDER).glob("*.json")):
+        try:
+            text = path.read_text(encoding="utf-8-sig", errors="replace")
+            explanation = Explanation.model_validate_json(text)
+            found[explanation.cell] = explanation
+        except (OSError, ValidationError):
+            problems.append(f"{path}: not a whole explanation, so it was left out.")
+    return found, problems
