@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta, timezone
 
 from conformance.results.case import Case, CaseId
+from conformance.results.explanations import Explanation, ModuleError
 from conformance.results.folder import Header, ModelRecord, TargetRecord
 
 HOSTILE = '</pre><script>alert(1)</script><img src=x onerror="y">{{ 7 * 7 }}'
@@ -14,6 +15,17 @@ def case(verdict="pass", model="m", target="t", dtype="bf16", check="decode", **
     usual = {"fail": MISMATCH, "known": MISMATCH, "pass": {"evidence": "logits"}}.get(verdict, {})
     identity = {"model": model, "target": target, "dtype": dtype, "check": check}
     return Case(**identity, verdict=verdict, **{**usual, **fields})
+
+
+def explanation(model="m", target="t", dtype="bf16", errors=(), limit=1.0, **fields):
+    """The first half of its modules are in prefill, and their names look like markup."""
+    phases = ["prefill" if at < len(errors) // 2 else "decode" for at in range(len(errors))]
+    modules = [
+        ModuleError(name=f"<b>.{at}", phase=phases[at], error=error, limit=limit)
+        for at, error in enumerate(errors)
+    ]
+    fields = {"summary": "It begins here.", "modules": modules, **fields}
+    return Explanation(model=model, target=target, dtype=dtype, **fields)
 
 
 def write_run(parent, day, *cases, lab="haifa", matrix="lab.toml", **target):

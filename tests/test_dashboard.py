@@ -1,6 +1,7 @@
 """The site, as Chromium shows it from a folder."""
 
 import re
+import shlex
 import shutil
 from urllib.parse import unquote, urlsplit
 from xml.etree import ElementTree
@@ -11,7 +12,10 @@ from playwright.sync_api import sync_playwright
 from benchmarks.made_up_runs import write_nights
 from conformance.cli import main
 from conformance.results.case import Detail, Listing
-from tests.run_folders import HOSTILE, case, write_run
+from conformance.results.explanations import write_explanation
+from tests.run_folders import HOSTILE, case, explanation, write_run
+
+GEMMA = ("gemma2-1-mini", "hpu-lazy", "bf16")
 
 
 def report(runs, site=None):
@@ -46,6 +50,7 @@ def page(browser):
 def site(tmp_path_factory):
     runs = tmp_path_factory.mktemp("nights")
     write_nights(runs, nights=8, cases=800)
+    write_explanation(max(runs.iterdir()), explanation(*GEMMA, errors=[0.5, 2.0, None]))
     return report(runs)
 
 
@@ -68,9 +73,10 @@ def test_the_overview_leads_from_what_broke_to_its_cause(page, site):
 
     page.click("#news li a")
     assert "cause mismatch blame device" in text(page, "#diagnosis")
-    assert (
-        text(page, ".command") == "conformance run nightly.toml -k '[gemma2-1-mini-hpu-lazy-bf16]'"
-    )
+    assert [shlex.split(line) for line in page.locator(".command").all_inner_texts()] == [
+        ["conformance", "run", "nightly.toml", "-k", "[gemma2-1-mini-hpu-lazy-bf16]"],
+        ["conformance", "explain", str(max(site.parent.glob("2026*"))), *GEMMA],
+    ]
     assert "last passed 2026-03-07 02:00 UTC" in text(page, "#history")
     assert "changed since driver 1.21.2 → 1.22.0" in text(page, "#history")
     assert page.locator("mark").all_inner_texts() == ["hills", "north"]
@@ -90,6 +96,71 @@ def test_the_plot_puts_each_step_on_its_side_of_the_limit(page, tmp_path):
     assert page.locator(".plot .nan").bounding_box()["x"] < over["x"]
     assert page.locator("mark").all_text_contents() == [" two", "[ends]"]
     assert "the log" in text(page, "#log")
+
+
+@pytest.mark.parametrize("count", [4, 6000])
+def test_an_explanation_names_and_marks_the_first_module_over_its_limit(page, tmp_path, count):
+    errors = [0.1] * count
+    errors[count // 2 : count // 2 + 2] = [10.0, None]
+    run = write_run(tmp_path, 1, case("fail"))
+    stored = write_explanation(run, explanation(errors=errors, summary=HOSTILE, script="a.html"))
+    stored.with_name("a.html").write_text("print('é')", encoding="utf-8")
+    site = report(tmp_path)
+    visit(page, site, "cases/*")
+    assert text(page, ".prose") == HOSTILE
+    assert text(page, ".finding") == f"● First over its limit: <b>.{count // 2} in decode, 10.0×"
+    dot, limit, line = (
+        page.locator(f".plot {part}").bounding_box() for part in ("circle", ".limit", ".depth")
+    )
+    dot_y, limit_y = (box["y"] + box["height"] / 2 for box in (dot, limit))
+    assert limit_y - dot_y == pytest.approx(line["y"] + line["height"] - limit_y, rel=0.1)
+    assert (dot["x"] - limit["x"]) / limit["width"] == pytest.approx(0.5 + 0.5 / count, abs=0.02)
+    assert page.locator(".plot .nan").count() == 1
+    assert min(site.glob("cases/*")).stat().st_size < 30_000
+    (copy,) = site.glob("scripts/*.py")
+    assert page.locator("#explanation a").evaluate("link => link.href") == copy.as_uri()
+    assert copy.read_text(encoding="utf-8") == "print('é')"
+
+
+@pytest.mark.parametrize(
+    ("errors", "limit", "finding"),
+    [
+        ([], 1, ""),
+        ([0.0, 0.0], 0, "No module is over its limit."),
+        ([0.0, 1e-9], 0, "● First over its limit: <b>.1 in decode, ∞"),
+        ([None], 1, "● First over its limit: <b>.0 in decode, not finite"),
+    ],
+)
+def test_an_explanation_with_little_to_draw(page, tmp_path, errors, limit, finding):
+    write_explanation(write_run(tmp_path, 1, case("fail")), explanation(errors=errors, limit=limit))
+    visit(page, report(tmp_path), "cases/*")
+    assert (text(page, ".prose"), text(page, ".finding")) == ("It begins here.", finding)
+
+
+def test_an_explanation_stays_with_its_own_cell_lab_and_run(tmp_path):
+    def explained():
+        pages = report(tmp_path).glob("cases/*")
+        return [f.name[:17] for f in pages if "It begins here." in f.read_text(encoding="utf-8")]
+
+    run = write_run(tmp_path, 1, case("fail"), case("fail", dtype="fp16"))
+    write_run(tmp_path, 1, case("fail"), lab="oslo")
+    write_explanation(run, explanation(script="a.py")).with_name("a.py").write_text("")
+    assert explained() == ["haifa-t-m-bf16-de"]
+    write_run(tmp_path, 2, case("fail"))
+    assert explained() == []
+    assert list(tmp_path.glob("a site/scripts/*")) == []
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_script_that_is_missing_or_a_link_is_reported(tmp_path, capsys, is_link):
+    run = write_run(tmp_path, 1, case("fail"))
+    script = write_explanation(run, explanation(script="a.py")).with_name("a.py")
+    if is_link:
+        script.symlink_to(run / "run.json")
+    site = report(tmp_path)
+    assert "a.py: missing" in capsys.readouterr().err
+    assert "a.py: missing" in (site / "index.html").read_text(encoding="utf-8")
+    assert list(site.glob("scripts/*")) == []
 
 
 def test_search_and_filters_hide_cells_and_survive_a_reload(page, site):

@@ -10,7 +10,7 @@ from conformance.results.case import Case, Verdict
 from conformance.results.changes import Change, Changes
 from conformance.results.folder import ModelRecord
 from conformance.results.grid import CellSummary
-from conformance.results.nights import Key
+from conformance.results.nights import Key, Origin
 from conformance.results.phrases import counted, extent, some_of
 from conformance.results.signatures import grouped, signatures
 from conformance.results.stale import Stale, stale_entries
@@ -26,6 +26,10 @@ class Entry:
     @property
     def key(self) -> Key:
         return self.case.model, self.case.dtype, self.case.check
+
+    @property
+    def origin(self) -> Origin:
+        return self.board.night.origins[self.key]
 
     @property
     def is_new(self) -> bool:

@@ -141,7 +141,7 @@ class History:
     devices: list[Device]  # the reddest first, and those that tested nothing last
     runs: int
     latest: datetime | None
-    problems: list[str]  # the lines that could not be read
+    problems: list[str]  # the lines and files that could not be read
 
     @property
     def boards(self) -> list[Board]:

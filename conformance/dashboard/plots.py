@@ -1,4 +1,4 @@
-"""The geometry of the plots; the templates draw it."""
+"""The geometry of the plot by step; the templates draw it."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,28 @@ from statistics import median
 from conformance.results.case import Detail
 
 Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class LogScale:
+    low: int  # powers of ten
+    high: int
+
+    @classmethod
+    def around(cls, sizes: list[float]) -> "LogScale":
+        return cls(math.floor(math.log10(min(sizes))), math.floor(math.log10(max(sizes))) + 1)
+
+    def y(self, value: float) -> float:
+        """In percent from the top. An exact answer sits on the floor."""
+        return self._at(math.log10(value) if value > 0 else self.low)
+
+    @property
+    def decades(self) -> list[tuple[float, str]]:
+        powers = range(self.high, self.low - 1, -math.ceil((self.high - self.low) / 7))
+        return [(self._at(power), _power_of_ten(power)) for power in powers]
+
+    def _at(self, power: float) -> float:
+        return round(100 * (self.high - power) / (self.high - self.low), 2)
 
 
 @dataclass(frozen=True)
@@ -29,19 +51,14 @@ def step_plot(detail: Detail) -> StepPlot | None:
     sizes = [value for values in series for value in values if value and 0 < value < math.inf]
     if not detail.errors or not sizes:
         return None
-    low = math.floor(math.log10(min(sizes)))
-    high = math.floor(math.log10(max(sizes))) + 1
+    scale = LogScale.around(sizes)
     count = len(detail.errors)
 
     def x(step: int) -> float:
         return round(100 * (step + 0.5) / count, 2)
 
-    def y(value: float) -> float:
-        exponent = math.log10(value) if value > 0 else low  # an exact answer sits on the floor
-        return round(100 * (high - exponent) / (high - low), 2)
-
     def points(values: list[float | None]) -> list[Point]:
-        return [(x(at), y(value)) for at, value in enumerate(values) if value is not None]
+        return [(x(at), scale.y(value)) for at, value in enumerate(values) if value is not None]
 
     pairs = zip(detail.errors, detail.limits, strict=False)
     finite = [error for error in detail.errors if error is not None]
@@ -54,11 +71,8 @@ def step_plot(detail: Detail) -> StepPlot | None:
         control=points(detail.control),
         limits=points(detail.limits),
         median=median(finite) if finite else None,
-        median_limit=y(detail.median_limit) if detail.median_limit else None,
-        decades=[
-            (round(100 * (high - power) / (high - low), 2), _power_of_ten(power))
-            for power in range(high, low - 1, -math.ceil((high - low) / 7))
-        ],
+        median_limit=scale.y(detail.median_limit) if detail.median_limit else None,
+        decades=scale.decades,
         steps=[(x(at), at + 1) for at in range(0, count, math.ceil(count / 8))],
     )
 

@@ -2,9 +2,12 @@
 
 import base64
 import hashlib
+import math
 import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from markupsafe import Markup
 from conformance import shipped
 from conformance.dashboard.addresses import OURS, case_page
 from conformance.dashboard.difference import parted
+from conformance.dashboard.explained import Explanations
 from conformance.dashboard.findings import Entry, Findings, models_of, stale_by_lab
 from conformance.dashboard.history import TREND_NIGHTS, History, fold
 from conformance.dashboard.plots import step_plot
@@ -21,19 +25,34 @@ from conformance.results.case import Verdict
 from conformance.results.changes import changed_reference, version_changes
 from conformance.results.folder import Run
 from conformance.results.phrases import counted
-from conformance.results.text import file_stem, printable
+from conformance.results.stale import Stale
+from conformance.results.text import file_stem, one_line, printable
 
-_SUBFOLDERS = ("devices", "targets", "cases", "badges")
+_SUBFOLDERS = ("devices", "targets", "cases", "badges", "scripts")
+_Page = tuple[str, str, dict[str, Any]]  # its address, its template, and what that is given
 
 
 def write_site(runs: Iterable[Run], folder: Path) -> Path:
-    """`runs` come oldest first. Returns the page to open."""
+    """`runs` come oldest first; those from `read_runs` show their explanations too.
+
+    Returns the page to open.
+    """
     history = fold(runs)
+    stale = stale_by_lab(history.boards)
+    everything = Findings(history.boards, stale)
+    explanations = Explanations(everything.entries)
+    for problem in explanations.problems:
+        print(f"WARNING: {one_line(problem)}", file=sys.stderr)
+    history.problems += explanations.problems
     templates = _templates()
     for name in _SUBFOLDERS:
         (folder / name).mkdir(parents=True, exist_ok=True)
     written = set()
-    for address, template, values in _pages(history):
+    for address, script in explanations.scripts.items():
+        (folder / address).write_bytes(script)
+        written.add(folder / address)
+    pages = chain(_board_pages(history, stale), _failure_pages(everything, explanations))
+    for address, template, values in pages:
         root = "../" * address.count("/")
         page = templates.get_template(template).render(history=history, root=root, **values)
         (folder / address).write_text(printable(page), encoding="utf-8")
@@ -45,9 +64,7 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
     return folder / "index.html"
 
 
-def _pages(history: History) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    stale = stale_by_lab(history.boards)
-    everything = Findings(history.boards, stale)
+def _board_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[_Page]:
     for device in history.devices:
         for kind, stem, title, tally, boards in [
             ("device", device.stem, device.kind, device.tally, device.boards),
@@ -63,9 +80,13 @@ def _pages(history: History) -> Iterator[tuple[str, str, dict[str, Any]]]:
             }
             yield f"{kind}s/{stem}.html", f"{kind}.html", values
             yield f"badges/{kind}-{stem}.svg", "badge.svg", values
+
+
+def _failure_pages(everything: Findings, explanations: Explanations) -> Iterator[_Page]:
     for group in (*everything.failures, *everything.known):
         for entry in group.entries:
-            yield entry.page, "case.html", {"entry": entry, "group": group}
+            values = {"entry": entry, "group": group, "explained": explanations.of(entry)}
+            yield entry.page, "case.html", values
     yield "failures.html", "failures.html", {"findings": everything}
     yield "index.html", "index.html", {"findings": everything}
 
@@ -92,6 +113,7 @@ def _templates() -> jinja2.Environment:
         case_page=case_page,
         changed_reference=changed_reference,
         counted=counted,
+        explain=explain,
         file_stem=file_stem,
         models_of=models_of,
         parted=parted,
@@ -105,8 +127,13 @@ def _templates() -> jinja2.Environment:
 
 def rerun(entry: Entry) -> str:
     """The whole cell, since a fault may need the calls of the checks before it."""
-    matrix = entry.board.night.origins[entry.key].matrix or "MATRIX"
+    matrix = entry.origin.matrix or "MATRIX"
     return shlex.join(["conformance", "run", matrix, "-k", f"[{entry.case.cell}]"])
+
+
+def explain(entry: Entry) -> str:
+    folder = entry.origin.folder or "RUN_DIR"
+    return shlex.join(["conformance", "explain", str(folder), *entry.case.cell])
 
 
 def _when(time: datetime, pattern: str = "%Y-%m-%d %H:%M UTC") -> str:
@@ -116,4 +143,6 @@ def _when(time: datetime, pattern: str = "%Y-%m-%d %H:%M UTC") -> str:
 def _share(used: float | None) -> str:
     if used is None:
         return ""
+    if used >= 1e6:
+        return "∞" if math.isinf(used) else f"{used:.0e}×"
     return f"{used:.0%}" if used <= 1 else f"{used:,.1f}×" if used < 100 else f"{used:,.0f}×"

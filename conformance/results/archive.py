@@ -2,11 +2,17 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import AwareDatetime, BaseModel
 
 from conformance.results.folder import Header, Run, read_run
+
+
+@dataclass(frozen=True)
+class FoundRun(Run):
+    folder: Path  # as the user named it
 
 
 class _Stamp(BaseModel):
@@ -17,7 +23,7 @@ class _Stamp(BaseModel):
     run_id: str
 
 
-def read_runs(paths: Iterable[Path]) -> Iterator[Run]:
+def read_runs(paths: Iterable[Path]) -> Iterator[FoundRun]:
     """A path is a run folder, or has some below it. Of two copies of a run, the fuller counts."""
     folders = [folder for path in paths for folder in _run_folders(path)]
     by_stamp = {}
@@ -33,7 +39,7 @@ def read_runs(paths: Iterable[Path]) -> Iterator[Run]:
         run = read_run(folder)
         for problem in run.problems:
             print(f"WARNING: {problem}", file=sys.stderr)
-        yield run
+        yield FoundRun(**vars(run), folder=folder)
 
 
 def _run_folders(path: Path) -> list[Path]:

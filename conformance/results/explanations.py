@@ -1,5 +1,6 @@
 """Where a cell's wrong answer begins: `explanations/*.json` in a run folder."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -21,9 +22,20 @@ class ModuleError(BaseModel):
     error: float | None  # None where the output is not finite
     limit: float = Field(allow_inf_nan=False)
 
+    @field_validator("error")
+    @classmethod
+    def _finite_or_none(cls, error: float | None) -> float | None:
+        return error if error is not None and math.isfinite(error) else None
+
     @property
     def is_over(self) -> bool:
-        return self.error is None or not self.error <= self.limit
+        return self.error is None or self.error > self.limit
+
+    @property
+    def ratio(self) -> float:
+        if self.error is None or self.limit <= 0:
+            return math.inf if self.is_over else 0.0
+        return self.error / self.limit
 
 
 class Explanation(BaseModel):

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from pathlib import Path
 
+from conformance.results.archive import FoundRun
 from conformance.results.case import Case, Verdict
 from conformance.results.folder import ModelRecord, Run, TargetRecord
 
@@ -21,6 +23,7 @@ class Origin:
     started: datetime
     matrix: str
     target: TargetRecord
+    folder: Path | None
 
     @property
     def versions(self) -> dict[str, str]:
@@ -81,10 +84,11 @@ class Night:
 
 def shares_of(run: Run) -> Iterator[Share]:
     header = run.header
+    folder = run.folder if isinstance(run, FoundRun) else None
     by_target: dict[str, dict[Key, Case]] = {}
     for case in run.cases:
         by_target.setdefault(case.target, {})[case.model, case.dtype, case.check] = case
     for name, cases in by_target.items():
         target = header.targets.get(name) or TargetRecord(device="unknown", stack="unknown")
-        origin = Origin(header.run_id, header.started, header.matrix, target)
+        origin = Origin(header.run_id, header.started, header.matrix, target, folder)
         yield Share(header.lab, name, origin, header.models, cases)

@@ -1,0 +1,63 @@
+"""The geometry of an explanation's plot: error ÷ limit for each module, in order of execution."""
+
+import math
+from dataclasses import dataclass
+
+from conformance.dashboard.plots import LogScale, Point
+from conformance.results.explanations import ModuleError
+
+_COLUMNS = 400  # more would add to the page's size and not to the picture
+_LEAST, _MOST = 1e-3, 1e5  # ratios beyond these are drawn at them, or the limit would be lost
+_NEIGHBOURS = 5
+
+
+@dataclass(frozen=True)
+class DepthPlot:
+    """In percent of the plot's width and height."""
+
+    ratios: list[Point]
+    non_finite: list[float]
+    limit: float
+    first_over: Point | None
+    phases: list[tuple[float, str]]  # where each first begins
+    decades: list[tuple[float, str]]
+    ticks: list[tuple[float, int]]
+    per_point: int  # a point is the worst of so many modules
+    listed: list[tuple[int, ModuleError]]  # by number: around the first over, or else the worst
+
+
+def depth_plot(modules: list[ModuleError]) -> DepthPlot:
+    count = len(modules)
+    sizes = [min(max(module.ratio, _LEAST), _MOST) for module in modules]
+    finite = [size for size, m in zip(sizes, modules, strict=True) if m.error is not None]
+    scale = LogScale.around([0.5, 1, *finite])
+    first = next((at for at, module in enumerate(modules) if module.is_over), None)
+    per_point = math.ceil(count / _COLUMNS)
+
+    def x(at: int) -> float:
+        return round(100 * (at + 0.5) / count, 2)
+
+    def point(at: int) -> Point:
+        return x(at), 0 if modules[at].error is None else scale.y(sizes[at])
+
+    def worst(span: range) -> int:
+        return max(span, key=lambda at: modules[at].ratio)
+
+    spans = (range(count)[at : at + per_point] for at in range(0, count, per_point))
+    drawn = sorted({*map(worst, spans), *([] if first is None else [first])})
+    # A NaN spreads to all that follows it: a mark for each twentieth of the width tells as much.
+    spoilt = {20 * at // count: x(at) for at in reversed(drawn) if modules[at].error is None}
+    starts = {module.phase: at for at, module in reversed(list(enumerate(modules)))}
+    focus = worst(range(count)) if first is None else first
+    near = range(count)[max(0, focus - _NEIGHBOURS) : focus + _NEIGHBOURS + 1]
+    return DepthPlot(
+        ratios=[point(at) for at in drawn],
+        non_finite=sorted(spoilt.values()),
+        limit=scale.y(1),
+        first_over=None if first is None else point(first),
+        phases=sorted((round(100 * at / count, 2), phase) for phase, at in starts.items()),
+        decades=scale.decades,
+        ticks=[(x(at), at + 1) for at in range(0, count, math.ceil(count / 6))],
+        per_point=per_point,
+        listed=[(at + 1, modules[at]) for at in near],
+    )

@@ -1,0 +1,55 @@
+"""The explanations that belong to the cases on show."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance.dashboard.depth import DepthPlot, depth_plot
+from conformance.dashboard.findings import Entry
+from conformance.results.case import CellId
+from conformance.results.explanations import FOLDER, Explanation, read_explanations
+from conformance.results.text import file_stem
+
+
+@dataclass(frozen=True)
+class Explained:
+    explanation: Explanation
+    plot: DepthPlot | None
+    script: str | None  # the address of its copy
+
+
+class Explanations:
+    """Only from the run that a case comes from: an earlier night's may tell of another fault."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.problems: list[str] = []
+        self.scripts: dict[str, bytes] = {}  # by address
+        self._found: dict[tuple[Path | None, CellId], Explained] = {}
+        shown = {(entry.origin.folder, entry.case.cell): entry for entry in entries}
+        for folder in sorted({folder for folder, _ in shown if folder}):
+            explanations, problems = read_explanations(folder)
+            self.problems += problems
+            for cell, explanation in explanations.items():
+                if entry := shown.get((folder, cell)):
+                    # Always `.py`: under its own name, a server might send it out as a page.
+                    address = f"scripts/{file_stem(entry.board.lab, *cell, entry.origin.run_id)}.py"
+                    self._found[folder, cell] = Explained(
+                        explanation,
+                        depth_plot(explanation.modules) if explanation.modules else None,
+                        address if self._take_script(folder, explanation, address) else None,
+                    )
+
+    def of(self, entry: Entry) -> Explained | None:
+        return self._found.get((entry.origin.folder, entry.case.cell))
+
+    def _take_script(self, folder: Path, explanation: Explanation, address: str) -> bool:
+        if explanation.script is None:
+            return False
+        file = folder / FOLDER / explanation.script
+        # A link in another lab's folder could point at any file of the host that publishes.
+        if not (file.is_symlink() or file.parent.is_symlink()):
+            with contextlib.suppress(OSError):
+                self.scripts[address] = file.read_bytes()
+                return True
+        self.problems.append(f"{file}: missing, unreadable or a link, so it was left out.")
+        return False
