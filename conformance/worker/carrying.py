@@ -26,7 +26,7 @@ def unpack(contents: dict[str, np.ndarray], folder: Path) -> None:
 def receive_folder(name: str, contents: dict[str, np.ndarray]) -> str:
     """Keep it in the scratch folder, in place of the one before."""
     shelf = Path(os.environ["CONFORMANCE_SCRATCH"], "carried")
-    if os.environ.get("WORLD_SIZE", "1") == "1" or os.environ["RANK"] == "0":
+    if os.environ.get("RANK", "0") == "0":
         shutil.rmtree(shelf, ignore_errors=True)
         unpack(contents, shelf / name)
     return str(shelf / name)

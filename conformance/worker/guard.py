@@ -56,6 +56,16 @@ def _in_background(job: Callable[..., None], *arguments: Any) -> threading.Threa
     return thread
 
 
+def _for_rank(variables: dict[str, str], rank: int, ranks: int) -> dict[str, str]:
+    own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+    if ranks == 1:  # whatever the job around us has set
+        return {name: text for name, text in variables.items() if name not in own}
+    modules = variables.get("HABANA_VISIBLE_MODULES", "").split(",")
+    if len(modules) >= ranks:  # or its first call would acquire any Gaudi
+        own["HLS_MODULE_ID"] = modules[rank]
+    return {**variables, **own}
+
+
 class Guard:
     def __init__(self, scratch: str) -> None:
         self.scratch = scratch
@@ -71,16 +81,13 @@ class Guard:
         variables = {name: text for name, text in os.environ.items() if name not in order["unset"]}
         variables.update(order["variables"], **{_SCRATCH_VARIABLE: self.scratch})
         for rank in range(order["ranks"]):
-            if order["ranks"] > 1:
-                variables.update(RANK=str(rank), LOCAL_RANK=str(rank))
-                variables.update(WORLD_SIZE=str(order["ranks"]))
             child = subprocess.Popen(
                 [python, "-u", os.path.join(folder, "start.py")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 cwd=self.scratch,  # some stacks write into the working folder
-                env=variables,
+                env=_for_rank(variables, rank, order["ranks"]),
                 start_new_session=True,
             )
             self.ranks.append(child)

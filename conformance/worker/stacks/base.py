@@ -30,6 +30,8 @@ class Stack:
         self.options = options
         self.kind, _, index = device.partition(":")
         self.index = int(index or 0)
+        if self.kind == "hpu":  # a process sees one Gaudi, which its lease has chosen
+            self.torch_device, self.index = "hpu", 0
         self.dtype = "fp32"  # the cell's, once there is one; int4 for a scheme of four bits
         self.wanted: dict[str, Any] = {}  # the rest of that scheme
 

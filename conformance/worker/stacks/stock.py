@@ -42,7 +42,9 @@ class Stack(base.Stack):
         return super().read(files, **arguments)
 
     def place(self, model: Any) -> Any:
-        model = self.on_device(super().place(model))
+        return self.with_options(self.on_device(super().place(model)))
+
+    def with_options(self, model: Any) -> Any:
         if self.options.get("static_cache"):
             model.generation_config.cache_implementation = "static"
             model.generation_config.disable_compile = True  # `compile` decides that

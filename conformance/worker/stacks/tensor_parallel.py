@@ -1,0 +1,110 @@
+"""Stock torch in one rank of several, among which transformers splits the model."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed
+
+from ..channel import Refusal
+from . import stock
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl", "hpu": "hccl"}
+_OLDEST_TRANSFORMERS = (4, 51)
+_NEVER = datetime.timedelta(days=7)  # the controller keeps the time
+
+
+class Stack(stock.Stack):
+    packages = (*stock.Stack.packages, "accelerate")
+
+    def __init__(self, device: str, options: dict[str, Any]) -> None:
+        super().__init__(device, options)
+        self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if self.kind != "hpu":  # a process sees one Gaudi only
+            self.index = self.rank
+
+    def read(self, files: dict[str, Any], **arguments: Any) -> tuple[Any, list[str]]:
+        splitting = self._splitting(files)
+        if not torch.distributed.is_initialized():
+            self._join_the_others()
+        with _as_the_accelerator(self.kind):
+            return super().read(files, **splitting, **arguments)
+
+    def place(self, model: Any) -> Any:
+
+        return self.with_options(model)  # each part is on its card already
+
+    def fallbacks(self, model: Any) -> list[str]:
+        is_split = any(hasattr(weight, "to_local") for weight in model.parameters())
+        is_split |= any(getattr(module, "_is_hooked", False) for module in model.modules())
+        whole = [] if is_split else [f"Each of the {self.ranks} ranks holds the whole model."]
+        return whole + super().fallbacks(model)
+
+    def _splitting(self, files: dict[str, Any]) -> dict[str, Any]:
+        """The arguments with which this release of transformers splits the model."""
+        import transformers
+
+        from ..pretrained import load_config
+
+        release = transformers.__version__
+        if tuple(map(int, release.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+            raise Refusal(
+                f"transformers {release} cannot split a model: install 4.51 or later, or remove "
+                "`cards`.",
+                cause="version-mismatch",
+            )
+        if not importlib.util.find_spec("accelerate"):
+            raise Refusal(
+                f"transformers needs accelerate to split a model: install it for {sys.executable}.",
+                cause="missing-library",
+            )
+        config = load_config(files)
+        if not (config.base_model_tp_plan or config.get_text_config().base_model_tp_plan):
+            raise Refusal(
+                f"transformers {release} has no plan for splitting a {config.model_type} model: "
+                "exclude the model on targets with `cards`.",
+                blame="model",
+            )
+        if importlib.util.find_spec("transformers.distributed"):
+            settings = importlib.import_module("transformers.distributed").DistributedConfig
+            if hasattr(settings, "tp_size"):
+                return {"distributed_config": settings(tp_size=self.ranks)}
+        return {"tp_plan": "auto"}
+
+    def _join_the_others(self) -> None:
+        """They meet through a file, so that no port has to be agreed on or left open."""
+        if self.kind == "cpu":
+            torch.set_num_threads(max(1, torch.get_num_threads() // self.ranks))
+        elif self.kind == "hpu":
+            importlib.import_module("habana_frameworks.torch.distributed.hccl")
+        else:
+            self.backend.set_device(self.index)
+        if sys.platform == "linux":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        meeting = os.path.join(os.environ["CONFORMANCE_SCRATCH"], "ranks")
+        torch.distributed.init_process_group(
+            _BACKENDS[self.kind],
+            store=torch.distributed.FileStore(meeting, self.ranks),
+            rank=self.rank,
+            world_size=self.ranks,
+            timeout=_NEVER,
+        )
+
+
+@contextlib.contextmanager
+def _as_the_accelerator(kind: str) -> Iterator[None]:
+    """transformers takes the device that torch was built for, and has no argument for another."""
+    original = torch._C._get_accelerator
+    torch._C._get_accelerator = lambda *_: torch.device(kind)
+    try:
+        yield
+    finally:
+        torch._C._get_accelerator = original
