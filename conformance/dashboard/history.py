@@ -1,6 +1,8 @@
 """Fold runs into a board for each target. Only a board's last two nights are kept whole."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -148,6 +150,19 @@ class History:
         return [board for device in self.devices for board in device.boards]
 
 
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """Records form no cycles, and searching them for some took nearly half of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_no_cycle_collection()
 def fold(runs: Iterable[Run]) -> History:
     """`runs` come oldest first."""
     boards: dict[tuple[str, str], Board] = {}
