@@ -3,20 +3,29 @@ import pytest
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.trace import Finding, Observed
 from conformance.plugin.cell import Cell
+from conformance.references.library import Reference
 
 
 @pytest.mark.conformance_check("chat", reference="chat")
 def test_chat(conformance_cell: Cell) -> None:
-    """Two turns with history build the reference's prompts, and give its logits and replies."""
-    cell = conformance_cell
-    reference = cell.reference("chat")
-    truth, requests = reference.facts, [path.request() for path in reference.paths]
-    chat = cell.run("force_chat", paths=requests, queries=truth["queries"], steps=truth["steps"])
+    """Turns with history build the reference's prompts, and give its logits and replies."""
+    conversations = conformance_cell.reference("chat").parts
+    for conversation in conversations:
+        if conversation.paths:
+            _hold(conformance_cell, conversation)
+    turns = sum(len(each.paths) for each in conversations)
+    long = sum(not each.paths for each in conversations)
+    left_out = f"; {long} conversation(s) are too long for the model" if long else ""
+    conformance_cell.passed(f"{turns} turns match the reference in prompt and reply{left_out}.")
 
-    turns = zip(reference.paths, chat["turns"], chat["replies"], truth["replies"], strict=True)
+
+def _hold(cell: Cell, conversation: Reference) -> None:
+    truth, paths = conversation.facts, conversation.paths
+    said = {key: truth[key] for key in ("earlier", "queries", "steps")}
+    chat = cell.run("force_chat", paths[0].private, paths=[p.request() for p in paths], **said)
+    turns = zip(paths, chat["turns"], chat["replies"], truth["replies"], strict=True)
     for path, turn, reply, true_reply in turns:
         cell.judge(judge_forced(path, Observed.of(turn)), evidence="logits")
         if reply != true_reply:
-            problem = f"On {path.name}, the right tokens became {reply!r}, not {true_reply!r}."
-            cell.judge(Finding(problem))
-    cell.passed(f"{len(requests)} turns match the reference in prompt, logits and reply.")
+            text = "another text" if path.private else f"{reply!r}, not {true_reply!r}"
+            cell.judge(Finding(f"On {path.name}, the right tokens became {text}."))

@@ -1,20 +1,35 @@
+from functools import partial
+from typing import Any
+
 import pytest
 
+from conformance.oracle.choices import judge_choices
 from conformance.oracle.greedy import judge_greedy, judge_stopping
+from conformance.oracle.trace import Observed
 from conformance.plugin.cell import Cell
 
 
-@pytest.mark.conformance_check("generate", reference="decode")
+@pytest.mark.conformance_check("generate", reference="prompts")
 def test_generate(conformance_cell: Cell) -> None:
     """Free greedy generation leaves the reference's path only at a near-tie, and stops when due."""
     cell = conformance_cell
-    reference = cell.reference("decode")
-    eos, paths = reference.facts["eos"], reference.paths[:3]
+    shipped, *own = cell.reference("prompts").parts
+    eos, paths = shipped.facts["eos"], shipped.paths[:3] + [part.paths[0] for part in own]
 
-    def generate(prompt: list[int], budget: int, **settings: object) -> list[int]:
-        return list(cell.run("generate", prompt=prompt, max_new_tokens=budget, **settings))
+    if cell.load().get("replies_in_text"):
+        for path in paths:
+            reply = Observed.of(cell.run("follow", path.private, path=path.request()))
+            cell.judge(judge_choices(path, reply))
+        cell.passed(f"{len(paths)} replies follow the reference, and keep to their budget.")
+        return
 
-    cell.judge(*(judge_greedy(path, eos, generate) for path in paths), evidence="tokens")
+    def generate(
+        prompt: list[int], budget: int, private: bool = False, **settings: Any
+    ) -> list[int]:
+        return list(cell.run("generate", private, prompt=prompt, max_new_tokens=budget, **settings))
+
+    replies = (judge_greedy(path, eos, partial(generate, private=path.private)) for path in paths)
+    cell.judge(*replies, evidence="tokens")
 
     prompt = paths[0].prompt
     short = generate(prompt, 3)

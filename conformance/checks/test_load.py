@@ -14,4 +14,5 @@ def test_load(conformance_cell: Cell) -> None:
         problem = f"{len(missing)} weight(s) are missing and were made up, first {missing[0]}."
     finding = Finding(problem, cause="missing-weights", blame="model")
     conformance_cell.judge(finding, stage=Stage.LOAD)
-    conformance_cell.passed(f"Loaded {report['parameters']:,} parameters, with none missing.")
+    counted = f"Loaded {report['parameters']:,} parameters, with none missing."
+    conformance_cell.passed(counted if report["parameters"] else "The model is loaded.")

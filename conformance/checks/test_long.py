@@ -1,6 +1,5 @@
 import pytest
 
-from conformance.oracle.forced import judge_forced
 from conformance.plugin.cell import Cell
 
 
@@ -10,7 +9,7 @@ def test_long(conformance_cell: Cell) -> None:
     cell = conformance_cell
     reference = cell.reference("long")
     for path in reference.paths:  # shortest first, so that a failure names where it begins
-        cell.judge(judge_forced(path, *cell.force(path)), evidence="logits")
+        cell.compare(path)
     lengths = ", ".join(str(len(path.prompt)) for path in reference.paths)
     untested = "".join(
         f"; add {length} to `lengths` to cross the config's boundary there"

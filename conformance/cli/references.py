@@ -24,7 +24,7 @@ def execute(options: argparse.Namespace) -> int:
     from conformance.references.filling import fill
 
     try:
-        matrix = read_matrix(options.matrix, Path.cwd(), os.environ)
+        matrix = read_matrix(options.matrix, Path.cwd(), os.environ, own_checks=None)
     except MatrixError as error:
         raise UsageError(str(error)) from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,13 +1,13 @@
-"""Turn a worker's trouble into the outcome of a case."""
+"""Turn a worker's trouble into the outcome of a case: its cause, blame, line and advice."""
 
 import re
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable
 
-from conformance import shipped
+from conformance.diagnosis.frames import Frame, before_the_traceback, frames_in
+from conformance.diagnosis.rules import Symptoms, rule_for
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
-from conformance.supervisor.trouble import Died, Refused, Trouble
+from conformance.supervisor.trouble import Died, Raised, Refused, Trouble
 
 _DOING = {
     Stage.PROBE: "looking for the device",
@@ -16,28 +16,96 @@ _DOING = {
     Stage.TOKENIZE: "tokenizing",
     Stage.GENERATE: "generating",
 }
+_MATCHED_CHARACTERS = 4000
+_LAST_WORDS = 1000
+Trial = Callable[[], Trouble | None]  # runs the same model with stock transformers on the CPU
 
 
-@cache
-def _rules() -> list[dict[str, str]]:
-    rules: list[dict[str, str]] = shipped.read_toml(Path(__file__).with_name("rules.toml"))["rule"]
-    return rules
-
-
-def diagnose(trouble: Trouble, stage: Stage, verdict: Verdict) -> Outcome:
+def diagnose(
+    trouble: Trouble, stage: Stage, verdict: Verdict, device: str = "", trial: Trial | None = None
+) -> Outcome:
     """`verdict` applies unless the input was refused, which leaves the case undecided."""
     if isinstance(trouble, Refused):
         return Outcome(Verdict.ERROR, stage, trouble.message, trouble.cause, trouble.blame)
+    frames = frames_in(trouble.log)
     if isinstance(trouble, Died):
-        advice = "; if it is only slow, raise `timeout`" if trouble.cause == "hang" else ""
-        message = f"{trouble.message} while {_DOING[stage]}{advice}."
-        return Outcome(verdict, stage, message, trouble.cause, "unknown", trouble.log)
-    cause, blame = "unknown", "unknown"
-    if stage is Stage.TOKENIZE:
-        cause, blame = "tokenizer-contract", "model"
-    for rule in _rules():
-        if re.search(rule["pattern"], trouble.message, re.IGNORECASE):
-            cause, blame = rule["cause"], rule["blame"]
-            break
-    message = f"{_DOING[stage].capitalize()} raised {trouble.message}"
-    return Outcome(verdict, stage, message, cause, blame, trouble.log)
+        return _of_a_death(trouble, stage, verdict, frames)
+    stock = "same" if stage is Stage.REFERENCE else _on_stock(trouble, trial)
+    symptoms = Symptoms(
+        text=" ".join(trouble.message[:_MATCHED_CHARACTERS].split()),
+        warning=before_the_traceback(trouble.log),
+        frames="\n".join(f"{frame.owner} {frame}" for frame in frames),
+        innermost=f"{_owner(frames)} {_at_fault(frames, None)}",
+        stage=stage.value,
+        device="cpu" if stage is Stage.REFERENCE else device,
+        stock=stock,
+    )
+    rule = rule_for(symptoms)
+    blame = (rule and rule.blame) or _blame(frames, stock)
+    return Outcome(
+        verdict,
+        stage,
+        f"{_DOING[stage].capitalize()} raised {trouble.message}",
+        rule.cause if rule else "unknown",
+        blame,
+        trouble.log,
+        rule.advice if rule else None,
+        _at_fault(frames, blame),
+    )
+
+
+def suspect(cause: str) -> str:
+    """The blame for a wrong result. The reference ran the same model on the same transformers."""
+    return "model" if cause == "tokenizer-contract" else "stack"
+
+
+def _of_a_death(death: Died, stage: Stage, verdict: Verdict, frames: list[Frame]) -> Outcome:
+    hint = "; if it is only slow, raise `timeout`" if death.cause == "hang" else ""
+    message = f"{death.message} while {_DOING[stage]}{hint}."
+    if death.cause == "connection-lost":
+        return Outcome(verdict, stage, message, death.cause, "environment", death.log)
+    rule = None
+    if death.cause == "crash":
+        said = re.split(r"Fatal Python error|Windows fatal exception", death.log)[0]
+        rule = rule_for(Symptoms(last_words=said[-_LAST_WORDS:]))
+    blame = (rule and rule.blame) or ("stack" if _owner(frames) == "stack" else "unknown")
+    cause, advice = (rule.cause, rule.advice) if rule else (death.cause, None)
+    return Outcome(
+        verdict, stage, message, cause, blame, death.log, advice, _at_fault(frames, None)
+    )
+
+
+def _on_stock(trouble: Trouble, trial: Trial | None) -> str:
+    """`works`, `same` if it raises alike there, or nothing."""
+
+    def gist(raised: Trouble) -> str:
+        return re.sub(r"\d+", "", raised.message)[:80]
+
+    if trial is None:
+        return ""
+    if (there := trial()) is None:
+        return "works"
+    return "same" if isinstance(there, Raised) and gist(there) == gist(trouble) else ""
+
+
+def _owner(frames: list[Frame]) -> str | None:
+    """That of the innermost frame that called into torch or a library."""
+    owners = (frame.owner for frame in reversed(frames))
+    return next((owner for owner in owners if owner not in (None, "torch")), None)
+
+
+def _blame(frames: list[Frame], stock: str) -> str:
+    if stock == "works":
+        return "stack"
+    if any(frame.owner == "model" for frame in frames) and stock == "same":
+        return "model"
+    return _owner(frames) or "unknown"
+
+
+def _at_fault(frames: list[Frame], blame: str | None) -> str | None:
+    """The innermost line of the blamed code; else of the code that called torch; else any."""
+    for wanted in ((blame,) if blame else (), ("model", "stack", "transformers")):
+        for frame in reversed(frames):
+            if frame.owner in wanted:
+                return str(frame)
+    return str(frames[-1]) if frames else None

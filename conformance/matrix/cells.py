@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from conformance.matrix import names
 from conformance.matrix.layers import MatrixError
+from conformance.matrix.prompts import Prompt, read_prompts
 from conformance.matrix.schema import (
     Document,
     Exclude,
@@ -36,10 +37,18 @@ class CellPlan:
     exclusions: list[Exclude]
     known: list[Known]  # those whose model, target and dtype match
     quantization: dict[str, Any] | None  # the keys that [quantizations] gives for the dtype
+    prompts: list[Prompt]  # the lab's own
 
     @property
     def is_quantised(self) -> bool:
         return self.id.dtype not in names.FLOAT_DTYPES
+
+    @property
+    def has_private_prompts(self) -> bool:
+        return any(prompt.private for prompt in self.prompts)
+
+    def has_case(self, check: str) -> bool:
+        return check != "weights" or self.is_quantised
 
     def why_excluded(self, check: str) -> str | None:
         rules = (rule for rule in self.exclusions if fnmatchcase(check, rule.check))
@@ -54,6 +63,11 @@ class Matrix:
     as_written: dict[str, Any]  # with variables unexpanded
     scrubber: Scrubber
 
+    def runs(self, check: str) -> bool:
+        """A lab's own checks all run, unless `checks` chooses among them."""
+        listed = self.document.checks
+        return check in listed or (check not in names.CHECKS and set(listed) <= set(names.CHECKS))
+
 
 def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
     for key in ("exclude", "known"):
@@ -66,6 +80,7 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
     rules_by_model = {name: _matching(document.exclude, "model", name) for name in document.models}
     known_by_model = {name: _matching(document.known, "model", name) for name in document.models}
     schemes = {name: q.model_dump(exclude_none=True) for name, q in document.quantizations.items()}
+    prompts = read_prompts(document.prompts)
     cells: dict[str, CellPlan] = {}
     taken: dict[str, CellId] = {}
     for target_name, target in document.targets.items():
@@ -98,6 +113,7 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
                     exclusions=exclusions,
                     known=_matching(known, "dtype", dtype),
                     quantization=schemes.get(dtype),
+                    prompts=prompts,
                 )
         if len(cells) * len(document.checks) > MAX_CASES:
             raise too_many

@@ -7,7 +7,7 @@ FLOAT_DTYPES = ("fp32", "bf16", "fp16")
 DTYPES = (*FLOAT_DTYPES, "int8", "int4", "fp8", "native")
 DEVICE_KINDS = ("cpu", "cuda", "hpu", "xpu", "npu", "mps")
 CHECKS = (
-    *("load", "placement", "tokenizer", "decode", "generate", "chat"),
+    *("load", "placement", "tokenizer", "weights", "decode", "generate", "chat"),
     *("long", "batch", "repeat", "sample", "beam", "soak"),
 )
 DEFAULT_CHECKS = tuple(check for check in CHECKS if check != "soak")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +33,13 @@ _PROBLEMS = {
 }
 
 
-def read_matrix(matrix: str, folder: Path, environment: Mapping[str, str]) -> Matrix:
-    """`matrix` is a path from `folder`, or a shipped name. Raises MatrixError."""
+def read_matrix(
+    matrix: str, folder: Path, environment: Mapping[str, str], own_checks: Sequence[str] | None = ()
+) -> Matrix:
+    """`matrix` is a path from `folder`, or a shipped name. Raises MatrixError.
+
+    `own_checks` is None for a command that is not told the lab's test files.
+    """
     file = locate(matrix, folder)
     if file is None:
         raise MatrixError("", (), not_found(matrix))
@@ -42,7 +47,8 @@ def read_matrix(matrix: str, folder: Path, environment: Mapping[str, str]) -> Ma
     layers.add(file)
     expanded = _expanded(layers.table, (), layers)
     schemes = expanded.get("quantizations")
-    context = {"quantizations": list(map(names.folded, schemes if type(schemes) is dict else ()))}
+    named = list(map(names.folded, schemes if type(schemes) is dict else ()))
+    context = {"quantizations": named, "own_checks": own_checks}
     try:
         document = Document.model_validate(expanded, context=context)
     except ValidationError as error:
@@ -88,9 +94,11 @@ def _expanded(value: Any, key: Key, layers: Layers) -> Any:
 def _expanded_text(text: str, key: Key, layers: Layers) -> str:
     if key == ("lab",):
         return layers.variables.expand(text)
+    folder = layers.origin(key).parent
+    if key[0] == "prompts" and key[2:] in ((), ("file",)):
+        return _absolute(layers.variables.expand(text).strip(), folder)
     if key[0] not in ("models", "targets"):
         return text
-    folder = layers.origin(key).parent
     match key[3:] if key[2:3] == ("reference",) else key[2:]:
         case ("source" | "tokenizer",):
             text = layers.variables.expand(text).strip()

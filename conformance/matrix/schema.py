@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     JsonValue,
     ValidationInfo,
@@ -30,6 +31,7 @@ from conformance.matrix.values import (
     Seconds,
     Table,
     Text,
+    listed,
     one_of,
 )
 from conformance.results.causes import CAUSES
@@ -194,6 +196,16 @@ class Known(Rule):
     expires: Day | None = None
 
 
+class PromptSet(Table):
+    file: Text
+    private: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: Any) -> Any:
+        return {"file": value} if isinstance(value, str) else value
+
+
 class Document(Table):
     format: int = FORMAT
     extends: list[str] = []
@@ -202,6 +214,7 @@ class Document(Table):
     checks: Checks = list(names.DEFAULT_CHECKS)
     timeout: Seconds = 600
     lengths: Lengths = [512, 1024, 2048]
+    prompts: Annotated[list[PromptSet], BeforeValidator(listed)] = []
     models: dict[Name, Model] = Field(min_length=1)
     targets: dict[Name, Target] = Field(min_length=1)
     quantizations: dict[Annotated[Name, AfterValidator(_free_name)], Quantization] = {}
@@ -225,6 +238,8 @@ def table_at(key: Key) -> type[Table] | None:
             return Reference
         case ("exclude", int()):
             return Exclude
+        case ("prompts", int()):
+            return PromptSet
         case ("known", int()):
             return Known
         case ("quantizations", _):

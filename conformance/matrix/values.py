@@ -1,5 +1,6 @@
 """The kinds of value that a matrix holds, with the spellings that each takes."""
 
+import difflib
 import re
 from collections.abc import Callable, Iterable
 from datetime import date
@@ -47,8 +48,20 @@ def _dtype_glob(pattern: str, info: ValidationInfo) -> str:
     return _matching("dtype", pattern, _dtypes(info), names.dtype_name)
 
 
-def _check_glob(pattern: str) -> str:
-    return _matching("check", pattern, names.CHECKS, names.folded)
+def _checks(info: ValidationInfo, word: str) -> list[str]:
+    own = (info.context or {}).get("own_checks", ())
+    if own is None:  # unknown here, so any name will do that is no slip of the pen
+        is_slip = difflib.get_close_matches(names.folded(word), names.CHECKS, cutoff=0.8)
+        own = () if is_slip else [names.folded(word)]
+    return [*names.CHECKS, *own]
+
+
+def _check(value: str, info: ValidationInfo) -> str:
+    return chosen("check", value, _checks(info, value), names.folded)
+
+
+def _check_glob(pattern: str, info: ValidationInfo) -> str:
+    return _matching("check", pattern, _checks(info, pattern), names.folded)
 
 
 def _device(value: str) -> str:
@@ -79,7 +92,7 @@ def _no_nul(value: str) -> str:
     return value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
@@ -104,7 +117,7 @@ def _words(value: Any) -> Any:
     return value
 
 
-_AS_LIST = (Field(min_length=1), BeforeValidator(_listed), AfterValidator(_unique))
+_AS_LIST = (Field(min_length=1), BeforeValidator(listed), AfterValidator(_unique))
 Name = Annotated[str, AfterValidator(_name)]
 Text = Annotated[
     str, Field(min_length=1), AfterValidator(_no_nul), BeforeValidator(_number_as_text)
@@ -112,7 +125,7 @@ Text = Annotated[
 Device = Annotated[str, AfterValidator(_device)]
 FloatDtype = Annotated[str, one_of("float dtype", names.FLOAT_DTYPES, names.dtype_name)]
 Dtype = Annotated[str, AfterValidator(_dtype)]
-Check = Annotated[str, one_of("check", names.CHECKS)]
+Check = Annotated[str, AfterValidator(_check)]
 Dtypes = Annotated[list[Dtype], _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
 Checks = Annotated[list[Check], _AS_LIST[0], _AS_LIST[1], _AS_LIST[2]]
 Length = Annotated[int, Field(ge=2, le=1_048_576)]

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from conformance.oracle.choices import judge_choices
+from conformance.oracle.partial import narrowed
 from conformance.oracle.tolerance import (
     FLIP_TAIL_FACTOR,
     FLIPPING_SHARE_OF_STEPS,
@@ -23,9 +25,13 @@ _OUTSIDER_ERRORS = 10  # no noise of a step's size closes a gap of this many tim
 
 def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = None) -> Finding:
     """Judge the first `steps` steps of a path (default: all) against the reference."""
+    if observed.evidence != "logits":
+        return judge_choices(expected, observed)
     tokens = expected.tokens[:steps]
     if unfit := unfit_dtype(expected):
         return unfit
+    if observed.is_partial:
+        expected, observed = narrowed(expected, observed)
     if broken := _broken_protocol(expected, observed, tokens):
         return Finding(f"On {expected.name}, {broken}.")
     truth, allowed = expected.trace.first(len(tokens)), tolerance(expected)
@@ -44,6 +50,10 @@ def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = 
 
 def judge_drift(expected: Expected, first: Observed, later: Observed) -> Finding:
     """Two answers to one request may differ by rounding, as kernels need not be deterministic."""
+    if later.evidence != "logits":
+        return Finding()  # each choice has been held to the reference's
+    if later.is_partial:
+        (_, first), (expected, later) = narrowed(expected, first), narrowed(expected, later)
     name = f"{expected.name}, against its own first answer"
     return _compare(name, later.trace, first.trace, tolerance(expected))
 
@@ -56,8 +66,8 @@ def _exhibited(
     steps, control = len(truth), expected.control
     with np.errstate(invalid="ignore"):
         errors = step_errors(trace, truth)
-    exhibit = Exhibit(
-        expected.name,
+    exhibit = Exhibit.of(
+        expected,
         truth.best.tolist(),
         trace.best.tolist(),
         forced=True,
@@ -91,8 +101,8 @@ def _outsider(expected: Expected, trace: Trace) -> Finding | None:
         return None
     step = int(unexplained.argmax())
     return Finding(
-        f"On {expected.name}, step {step + 1} scores token {trace.best[step]} highest, which the "
-        f"reference does not rank in the top {top}."
+        f"On {expected.name}, step {step + 1} scores {expected.spelt(trace.best[step])} highest, "
+        f"which the reference does not rank in the top {top}."
     )
 
 

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
-from conformance.oracle.tolerance import tolerance, unfit_dtype
+from conformance.oracle.choices import Choices
+from conformance.oracle.tolerance import unfit_dtype
 from conformance.oracle.trace import Exhibit, Expected, Finding
 
 _MOST_DEPARTURES = 5
-_MOST_FLIPS = 2
 
 
 def judge_stopping(prompt: list[int], sequence: list[int], budget: int, eos: list[int]) -> Finding:
@@ -34,48 +32,20 @@ def judge_greedy(
     """
     if unfit := unfit_dtype(expected):
         return unfit
-    allowed = tolerance(expected)
-    start, flips, used = 0, 0, 0.0
+    choices, start = Choices(expected), 0
     for _ in range(_MOST_DEPARTURES):
         prompt, rest = expected.prompt + expected.tokens[:start], expected.tokens[start:]
         sequence = generate(prompt, len(rest))
-        exhibit = Exhibit(expected.name, expected.tokens, sequence[len(expected.prompt) :])
+        exhibit = Exhibit.of(expected, expected.tokens, sequence[len(expected.prompt) :])
         if (stopping := judge_stopping(prompt, sequence, len(rest), eos)).problem:
             return replace(stopping, exhibit=exhibit)
         pairs = enumerate(zip(sequence[len(prompt) :], rest, strict=False), start)
         step, token = next(((at, got) for at, (got, due) in pairs if got != due), (-1, -1))
         if step < 0:
             break
-        gap = _gap(expected, step, token)
-        if gap > allowed.near_tie and allowed.may_flip[step] and flips < _MOST_FLIPS:
-            flips += 1
-        elif gap > allowed.near_tie:
-            departure = _departure(expected, step, token, gap, allowed.near_tie)
-            return replace(departure, exhibit=exhibit)
-        else:
-            used = max(used, gap / allowed.near_tie)
+        if objection := choices.objection(step, token):
+            return replace(objection, exhibit=exhibit)
         start = step + 1
         if start == len(expected.tokens):
             break
-    return Finding(tolerance_used=used)
-
-
-def _gap(expected: Expected, step: int, token: int) -> float:
-    logits = expected.trace.logits[step]
-    rank = np.flatnonzero(expected.watched[step] == token)
-    return float(logits[0] - logits[rank[0]]) if len(rank) else np.inf
-
-
-def _departure(expected: Expected, step: int, token: int, gap: float, limit: float) -> Finding:
-    where = (
-        f"On {expected.name}, step {step + 1} gave token {token} where the reference gives "
-        f"{expected.tokens[step]}"
-    )
-    blame = None if expected.cache_agrees else "transformers"
-    if not np.isfinite(gap):
-        top = expected.watched.shape[1]
-        return Finding(f"{where} and does not rank it in the top {top}.", blame=blame)
-    problem = (
-        f"{where}, with a lead of {gap:.2g}, {gap / limit:,.1f} times a near-tie's {limit:.2g}."
-    )
-    return Finding(problem, gap / limit, blame=blame)
+    return Finding(tolerance_used=choices.used)

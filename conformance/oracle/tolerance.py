@@ -71,7 +71,7 @@ def unfit_dtype(expected: Expected) -> Finding | None:
         problem = f"{verdict} the scores at step {step + 1} are not finite; use a wider dtype."
         return Finding(problem, cause="non-finite", blame="model")
     error = float(np.median(step_errors(control, truth)))
-    if error > USELESS_CONTROL_OF_SPREAD * spread(truth):
+    if not expected.is_coarse and error > USELESS_CONTROL_OF_SPREAD * spread(truth):
         problem = (
             f"{verdict} rounding moves the top logits by {error:.2g} where they spread by only "
             f"{spread(truth):.2g}; use a wider dtype."

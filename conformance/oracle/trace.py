@@ -32,20 +32,25 @@ class Expected:
     """A prompt, the reference's continuation, and the truth at each step of it."""
 
     name: str
-    prompt: list[int]
-    tokens: list[int]
-    watched: Integers
-    trace: Trace
+    prompt: list[int] = field(repr=False)
+    tokens: list[int] = field(repr=False)
+    watched: Integers = field(repr=False)
+    trace: Trace = field(repr=False)
     routing_margins: Floats | None = None  # None for a dense model
     in_one_pass: bool = True
     cache_agrees: bool = True  # whether stock transformers' cached decoding gave the truth
     dtype: str = "fp32"
-    control: Trace | None = None  # None in fp32
+    control: Trace | None = field(default=None, repr=False)  # None in fp32
+    is_coarse: bool = False  # the control's error is that of quantising the weights
+    private: bool = False
 
     @classmethod
     def of(cls, path: dict[str, Any], dtype: str, control: dict[str, Any] | None) -> "Expected":
         fields = {**path, "trace": Trace(**path["trace"])}
         return cls(**fields, dtype=dtype, control=Trace(**control) if control else None)
+
+    def spelt(self, token: int) -> str:
+        return "a token" if self.private or token < 0 else f"token {token}"
 
     def request(self, steps: int | None = None) -> dict[str, Any]:
         """What a worker needs in order to follow this path. The true scores stay here."""
@@ -64,10 +69,16 @@ class Observed:
     tokens: list[int]
     calls: int
     trace: Trace
+    # The rest is for engines. With weaker evidence, `tokens` are their choices, -1 if unknown.
+    evidence: str = "logits"
+    is_partial: bool = False
+    text: str | None = None
+    complaint: str | None = None
 
     @classmethod
     def of(cls, reply: dict[str, Any]) -> "Observed":
-        return cls(reply["prompt"], reply["tokens"], reply["calls"], Trace(**reply["trace"]))
+        known = {name: reply[name] for name in cls.__dataclass_fields__ if name in reply}
+        return cls(**{**known, "trace": Trace(**reply["trace"])})
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,14 @@ class Exhibit:
     control: Floats | None = None
     limits: Floats | None = None
     median_limit: float | None = None
+    text: str | None = None  # the device's, where it gave no tokens
+
+    @classmethod
+    def of(
+        cls, path: Expected, true_tokens: list[int], tokens: list[int], **more: Any
+    ) -> "Exhibit":
+        """That of a private path has no tokens."""
+        return cls(path.name, *(([], []) if path.private else (true_tokens, tokens)), **more)
 
 
 @dataclass(frozen=True)
@@ -91,6 +110,7 @@ class Finding:
     cause: str = "mismatch"
     blame: str | None = None  # where the numbers themselves tell
     exhibit: Exhibit | None = field(default=None, compare=False)
+    evidence: str | None = None  # where it is weaker than the check usually has
 
 
 def worst(findings: list[Finding]) -> Finding:

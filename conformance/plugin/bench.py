@@ -3,11 +3,13 @@
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 from conformance.matrix.cells import CellPlan
 from conformance.plugin.board import Board
 from conformance.plugin.cell import Cell, Notes
 from conformance.plugin.news import News
+from conformance.plugin.privacy import fit_to_keep
 from conformance.plugin.probing import obstacle_in, probe
 from conformance.plugin.rows import row
 from conformance.plugin.seat import Seat, stack_request
@@ -43,7 +45,8 @@ class Bench:
             return previous
         if previous is not None:
             self._leave(previous, plan)
-        self._cell = Cell(plan, reference_kinds, self._library, Seat(plan, self._station))
+        seat = Seat(plan, self._station, partial(self._library.trial, plan))
+        self._cell = Cell(plan, reference_kinds, self._library, seat)
         self._unprepared, self._cell_has_moved = reference_kinds, False
         return self._cell
 
@@ -120,7 +123,9 @@ class Bench:
 
     def _keep_rank_logs(self, plan: CellPlan, check: str) -> None:
         if plan.target.cards > 1 and (worker := self._station.last_worker):
-            logs = [printable(self._scrubber.text(log)) for log in worker.rank_logs()]
+            logs = [
+                printable(self._scrubber.text(fit_to_keep(log, plan))) for log in worker.rank_logs()
+            ]
             self._news.rank_logs(f"{plan.id}-{check}", logs)
 
     def _leave(self, cell: Cell, following: CellPlan) -> None:

@@ -1,6 +1,8 @@
 """Make one pytest test of each case, with its id and markers."""
 
 import gc
+import inspect
+import re
 from collections.abc import Generator
 from functools import cache
 from typing import Any
@@ -10,6 +12,7 @@ import pytest
 from conformance.matrix import names
 from conformance.matrix.cells import Matrix
 from conformance.matrix.stacks import STACKS
+from conformance.plugin.own_checks import CHECKS_FOLDER
 from conformance.plugin.unfinished import Wanted
 
 FIXTURE = "conformance_cell"
@@ -18,7 +21,11 @@ MARKER = "conformance_check"
 
 def check_of(item: pytest.Item) -> str | None:
     marker = item.get_closest_marker(MARKER)
-    return marker.args[0] if marker else None
+    return _name_in(marker) if marker else None
+
+
+def _name_in(marker: pytest.Mark) -> str:
+    return str(marker.args[0]).lower() if marker.args else ""
 
 
 def reference_kind_of(item: pytest.Item) -> str | None:
@@ -34,6 +41,7 @@ class Cases:
     def __init__(self, config: pytest.Config, matrix: Matrix, wanted: Wanted) -> None:
         self._matrix = matrix
         self._wanted = wanted
+        self._tests: dict[str, str] = {}  # by check
         config.addinivalue_line("markers", f"{MARKER}(name): a question asked of every cell")
         for what, markers in (
             ("device", names.DEVICE_KINDS),
@@ -61,13 +69,18 @@ class Cases:
         marks = getattr(obj, "pytestmark", ()) if callable(obj) else ()
         for mark in marks if isinstance(marks, list) else ():
             if mark.name == MARKER:
-                if mark.args[0] not in self._matrix.document.checks:
+                check, cells = _name_in(mark), self._matrix.cells.values()
+                if not (self._matrix.runs(check) and any(cell.has_case(check) for cell in cells)):
                     return []
                 obj.__test__ = True  # whatever a project's `python_functions` says
         return None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if (check := check_of(metafunc.definition)) is not None:
+            if problem := self._why_unfit(check, metafunc):
+                pytest.fail(f"{metafunc.definition.name}: {problem}", pytrace=False)
+            if check not in names.CHECKS:
+                metafunc.config.addinivalue_line("markers", f"{check}: the cases of this check")
             cells = [
                 pytest.param(
                     name,
@@ -75,6 +88,7 @@ class Cases:
                     marks=_markers(cell.target.kind, cell.target.stack, cell.id.dtype, check),
                 )
                 for name, cell in self._matrix.cells.items()
+                if cell.has_case(check)
             ]
             metafunc.parametrize(FIXTURE, cells, indirect=True)
 
@@ -86,11 +100,28 @@ class Cases:
             items[:] = filter(self._is_wanted, items)
         cells = {name: at for at, name in enumerate(self._matrix.cells)}
 
+        checks = {name: at for at, name in enumerate(dict.fromkeys([*names.CHECKS, *self._tests]))}
+
         def position(item: pytest.Item) -> tuple[int, int]:
             check = check_of(item)
-            return (cells[cell_name_of(item)], names.CHECKS.index(check)) if check else (-1, 0)
+            return (cells[cell_name_of(item)], checks[check]) if check else (-1, 0)
 
         items.sort(key=position)
+
+    def _why_unfit(self, check: str, metafunc: pytest.Metafunc) -> str | None:
+        """A case is known by its cell and its check alone, so each name belongs to one test."""
+        test = metafunc.definition
+        if not re.fullmatch(r"[a-z][a-z0-9_+-]{0,39}", check):
+            return f'give the check a name of letters, digits, _ and -, as in {MARKER}("sql").'
+        if check in names.MARKERS_TAKEN and test.path.parent != CHECKS_FOLDER:
+            return f"the name {check!r} is taken by llm-conformance; choose another."
+        if (other := self._tests.setdefault(check, test.nodeid)) != test.nodeid:
+            return f"{other} is called {check!r} too; rename one."
+        if FIXTURE not in inspect.signature(metafunc.function).parameters:
+            return f"a check takes the fixture `{FIXTURE}`; add it."
+        if test.get_closest_marker("parametrize"):
+            return "a check has one case for each cell; loop inside it, or write several."
+        return None
 
     def _is_wanted(self, item: pytest.Item) -> bool:
         check = check_of(item)

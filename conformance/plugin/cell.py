@@ -1,18 +1,25 @@
-"""What a check is given: one model on one target in one dtype."""
+"""What a check is given: one model on one target in one dtype.
+
+docs/extending.md lists the part that a lab's own checks may rely on.
+"""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn
 
-from conformance.diagnosis.diagnose import diagnose
+from conformance.diagnosis.diagnose import diagnose, suspect
 from conformance.matrix.cells import CellPlan
+from conformance.oracle.forced import judge_forced
 from conformance.oracle.placement import Placement, judge_placement
+from conformance.oracle.scheme import judge_weights
 from conformance.oracle.trace import Expected, Finding, Observed, worst
 from conformance.plugin.detail import detail_of
+from conformance.plugin.privacy import withheld
 from conformance.plugin.seat import Seat
+from conformance.plugin.truths import Truths
 from conformance.references.checkpoints import Checkpoint
 from conformance.references.library import Library, Reference
-from conformance.results.case import Detail, Stage, Verdict
+from conformance.references.questions import CHECKPOINTS_OWN, continuing
+from conformance.results.case import EVIDENCE, Detail, Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor.trouble import Trouble
 
@@ -24,6 +31,7 @@ class Notes:
     stage: Stage = Stage.COMPARE
     tolerance_used: float | None = None
     evidence: str | None = None
+    is_coarse: bool = False
     reference_digest: str | None = None
     summary: str = ""
     judged: bool = False
@@ -32,19 +40,51 @@ class Notes:
 
 class Cell:
     def __init__(self, plan: CellPlan, kinds: list[str], library: Library, seat: Seat) -> None:
+        self.id = plan.id
         self.plan = plan
         self.seat = seat
         self.notes = Notes()
         self.model_digest: str | None = None
-        self._kinds = kinds
+        self.truths = Truths(plan, kinds, library, seat)
         self._library = library
         self._placement: Finding | None = None
 
-    @cached_property
-    def _references(self) -> dict[str, Reference | Trouble]:
-        return self._library.references(self.plan, self._kinds)
+    def paths(self, *texts: str) -> list[Expected]:
+        """The reference's continuation of each text; with none, of the matrix's prompts."""
+        if not texts:
+            return [path for part in self.reference("prompts").parts for path in part.paths]
+        self._ready_for_numbers()
+        questions = [continuing(text, f"text {at}") for at, text in enumerate(texts, 1)]
+        try:
+            answer = self._library.answer(self.plan, questions, self.truths.standard)
+        except Trouble as trouble:
+            raise _no_reference(trouble) from None
+        return [path for part in self._noted(answer).parts for path in part.paths]
 
-    def _checkpoint(self) -> Checkpoint:
+    def compare(self, *paths: Expected) -> None:
+        """Fail unless the device, forced along each path, stays within rounding of the truth."""
+        self.judge(*(judge_forced(path, *self.force(path)) for path in paths), evidence="logits")
+
+    def complete(self, text: str, max_new_tokens: int = 32) -> str:
+        """The device's greedy continuation of the text."""
+        reply = str(self.run("complete", text=text, max_new_tokens=max_new_tokens))
+        self.judge(Finding(), evidence="text")
+        return reply
+
+    def passed(self, summary: str) -> None:
+        """Say in one sentence what the pass rests on."""
+        self.notes.summary = summary
+
+    def does_not_apply(self, reason: str) -> NoReturn:
+        raise Outcome(Verdict.SKIP, Stage.REFERENCE, f"Does not apply: {reason}.")
+
+    def load(self) -> dict[str, Any]:
+        """The load report: `missing` weights and the count of `parameters`."""
+        files = self.checkpoint().files
+        self.truths.beforehand  # noqa: B018 - so that the two models are not in memory at once
+        return self.seat.load(files)
+
+    def checkpoint(self) -> Checkpoint:
         try:
             checkpoint = self._library.checkpoints.of_target(self.plan)
         except Trouble as trouble:
@@ -52,47 +92,53 @@ class Cell:
         self.model_digest = checkpoint.digest
         return checkpoint
 
-    def load(self) -> dict[str, Any]:
-        """The load report: `missing` weights and the count of `parameters`."""
-        files = self._checkpoint().files
-        self._references  # noqa: B018 - first, so that the two models are not in memory at once
-        return self.seat.load(files)
-
     def reference(self, kind: str) -> Reference:
         self.load()  # a cell that does not load fails, whether or not it has a reference
-        reference = self._references[kind]
-        if isinstance(reference, Trouble):
-            raise diagnose(reference, Stage.REFERENCE, Verdict.ERROR)
-        self.notes.reference_digest = reference.digest
+        if kind not in CHECKPOINTS_OWN:
+            self._ready_for_numbers()
+        try:
+            reference = self._noted(self.truths.of(kind))
+        except Trouble as trouble:
+            raise _no_reference(trouble) from None
         if reason := reference.facts.get("skip"):
             self.does_not_apply(reason)
         return reference
-
-    def does_not_apply(self, reason: str) -> NoReturn:
-        raise Outcome(Verdict.SKIP, Stage.REFERENCE, f"Does not apply: {reason}.")
 
     def placement(self) -> Finding:
         self.load()
         if self._placement is None:
             seen = Placement.of(self.seat.ask("observe_placement", Stage.GENERATE, {}))
-            self._placement = judge_placement(seen, self.plan.id.dtype, self.plan.quantization)
+            self._placement = judge_placement(seen, self.id.dtype, self.plan.quantization)
+            self.truths.scheme = seen.scheme
         return self._placement
+
+    def weights(self) -> Finding | None:
+        """Whether the quantised weights are near the checkpoint's; None if they cannot be read."""
+        self.require_placement()
+        try:
+            distances = self.truths.distances()
+        except Trouble as trouble:
+            raise _no_reference(trouble) from None
+        return None if distances is None else judge_weights(distances)
 
     def tokenize(self, **inputs: Any) -> dict[str, Any]:
         self.load()
-        arguments = {"files": self._checkpoint().files, **inputs}
+        arguments = {"files": self.checkpoint().files, **inputs}
         report: dict[str, Any] = self.seat.ask("tokenize", Stage.TOKENIZE, arguments)
         return report
 
-    def run(self, operation: str, **arguments: Any) -> Any:
-        """Have the model generate. Right numbers from the wrong device must not count."""
-        if (placement := self.placement()).problem:
-            self.judge(placement, stage=Stage.LOAD)
-        return self.seat.ask(operation, Stage.GENERATE, arguments)
+    def run(self, operation: str, private: bool = False, /, **arguments: Any) -> Any:
+        """Have the model generate."""
+        self.require_placement()
+        try:
+            return self.seat.ask(operation, Stage.GENERATE, arguments)
+        except Outcome as outcome:
+            raise (withheld(outcome) if private else outcome) from None
 
     def force(self, *paths: Expected, steps: int | None = None) -> list[Observed]:
         """Decode along the paths, as one batch."""
-        replies = self.run("force", paths=[path.request(steps) for path in paths])
+        private = any(path.private for path in paths)
+        replies = self.run("force", private, paths=[path.request(steps) for path in paths])
         return [Observed.of(reply) for reply in replies]
 
     def judge(
@@ -100,26 +146,40 @@ class Cell:
     ) -> None:
         """End the case as a failure if any finding has a problem."""
         finding, notes = worst(list(findings)), self.notes
-        notes.stage, notes.evidence, notes.judged = stage, evidence or notes.evidence, True
+        notes.stage, notes.judged = stage, True
+        # The weakest that any part of the verdict rests on.
+        grounds = [evidence, notes.evidence, *(each.evidence for each in findings)]
+        grounds.append("coarse" if evidence and notes.is_coarse else None)
+        notes.evidence = max(filter(None, grounds), key=EVIDENCE.index, default=None)
         if finding.problem:
             notes.tolerance_used = finding.tolerance_used
-            blame = finding.blame or self._suspect(finding)
+            blame = finding.blame or suspect(finding.cause)
             log = self.seat.log()
             notes.detail = detail_of(finding.exhibit, self.seat) if finding.exhibit else None
             raise Outcome(Verdict.FAIL, stage, finding.problem, finding.cause, blame, log)
         if finding.tolerance_used is not None:
             notes.tolerance_used = max(notes.tolerance_used or 0.0, finding.tolerance_used)
 
-    def passed(self, summary: str) -> None:
-        """Say in one sentence what the pass rests on."""
-        self.notes.summary = summary
-
     def start_afresh(self, requests: int) -> None:
         self.seat.start_afresh(requests)
         self.notes, self._placement = Notes(), None
 
-    def _suspect(self, finding: Finding) -> str:
-        if finding.cause == "fallback":
-            return "stack"
-        # With stock torch, the device is all that differs from the reference.
-        return "unknown" if self.plan.target.kind == "cpu" else "device"
+    def require_placement(self) -> None:
+        """Right numbers from the wrong device must not count."""
+        if (placement := self.placement()).problem:
+            self.judge(placement, stage=Stage.LOAD)
+
+    def _ready_for_numbers(self) -> None:
+        """A truth from the cell's own weights would inherit their faults."""
+        if self.plan.is_quantised and (weights := self.weights()) and weights.problem:
+            self.judge(weights)
+
+    def _noted(self, reference: Reference) -> Reference:
+        self.notes.reference_digest = reference.digest
+        self.notes.is_coarse |= self.truths.why_coarse is not None
+        return reference
+
+
+def _no_reference(trouble: Trouble) -> Outcome:
+    outcome = diagnose(trouble, Stage.REFERENCE, Verdict.ERROR)
+    return withheld(outcome) if trouble.is_private else outcome

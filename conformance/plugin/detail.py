@@ -18,7 +18,9 @@ def detail_of(exhibit: Exhibit, seat: Seat) -> Detail:
     # A tokenizer that cannot spell a faulty token must not replace the failure with its own.
     with contextlib.suppress(Outcome):
         sequences = [exhibit.true_tokens, exhibit.tokens]
-        texts = seat.ask("spell", Stage.TOKENIZE, {"sequences": sequences})
+        if exhibit.true_tokens:
+            known = [[token for token in tokens if token >= 0] for tokens in sequences]
+            texts = seat.ask("spell", Stage.TOKENIZE, {"sequences": known})
     return Detail(
         name=exhibit.name,
         errors=_rounded(exhibit.errors),
@@ -27,7 +29,7 @@ def detail_of(exhibit: Exhibit, seat: Seat) -> Detail:
         median_limit=exhibit.median_limit,
         forced=exhibit.forced,
         reference_text=texts[0],
-        device_text=texts[1],
+        device_text=exhibit.text or texts[1],
     )
 
 

@@ -53,4 +53,6 @@ def settings_digest(matrix: Matrix) -> str:
     for group in ("models", "targets"):
         tables = settings[group].items()
         settings[group] = {name: matrix.scrubber.table(fixed(table)) for name, table in tables}
+    if prompts := next(iter(matrix.cells.values())).prompts:
+        settings["prompts"] = [(prompt.text, prompt.messages, prompt.private) for prompt in prompts]
     return digest_of(json.dumps(settings, sort_keys=True, default=str))

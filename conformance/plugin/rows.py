@@ -1,8 +1,10 @@
 """From the outcome of a check to its row of results."""
 
+from conformance.diagnosis.rules import advice_for
 from conformance.plugin.cell import Cell
 from conformance.plugin.detail import scrubbed
 from conformance.plugin.known import held_to_known
+from conformance.plugin.privacy import fit_to_keep
 from conformance.results.case import Case
 from conformance.results.folder import now
 from conformance.results.outcome import Outcome
@@ -17,7 +19,7 @@ def row(
         # Scrubbed before it is cut, or half a secret could stay.
         return one_line(scrubber.text(text)) if text else None
 
-    notes = cell.notes
+    notes, log = cell.notes, outcome.log and fit_to_keep(outcome.log, cell.plan)
     case = Case(
         **cell.plan.id._asdict(),
         check=check,
@@ -26,12 +28,13 @@ def row(
         cause=outcome.cause,
         blame=outcome.blame,
         message=line(outcome.message) or "",
-        advice=line(outcome.advice),
+        advice=line(outcome.advice or advice_for(outcome.cause)),
         location=line(outcome.location),
-        log=last_lines(scrubber.text(outcome.log)) if outcome.log else None,
+        log=last_lines(scrubber.text(log)) if log else None,
         note=line(note),
         tolerance_used=notes.tolerance_used,
         evidence=notes.evidence,
+        scheme=str(cell.truths.scheme) if cell.truths.scheme else None,
         model_digest=cell.model_digest,
         reference_digest=notes.reference_digest,
         seconds=round(seconds, 3),

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from conformance.matrix import names
 from conformance.matrix.cells import Matrix
 from conformance.plugin.bench import Bench
 from conformance.plugin.board import Board
@@ -14,6 +15,7 @@ from conformance.plugin.cases import FIXTURE, cell_name_of, check_of, reference_
 from conformance.plugin.cell import Cell
 from conformance.plugin.exports import CASE
 from conformance.plugin.news import News
+from conformance.plugin.own_outcomes import as_own_check, case_of_setup
 from conformance.plugin.progress import Progress
 from conformance.references.library import Library, Served
 from conformance.references.store import cache_folder
@@ -95,7 +97,10 @@ class Running:
         if self._progress and not cell.plan.why_excluded(check):
             unusable = self._bench.obstacle(cell.plan, check)  # then one line serves the target
             self._progress.enter(cell.plan.id.target if unusable else str(cell.plan.id))
-        case = self._bench.run(cell, check, partial(pyfuncitem.obj, **arguments))
+        ask = partial(pyfuncitem.obj, **arguments)
+        if check not in names.CHECKS:
+            ask = partial(as_own_check, cell, pyfuncitem.path, ask)
+        case = self._bench.run(cell, check, ask)
         if self._progress:
             self._progress.resume()
         pyfuncitem.stash[CASE] = case
@@ -112,7 +117,10 @@ class Running:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         """The report carries the case to the process that records it."""
         report = yield
-        if report.when == "call" and CASE in item.stash:
+        if report.when == "setup" and not report.passed and (check := check_of(item)):
+            plan = self._matrix.cells[cell_name_of(item)]
+            item.stash[CASE] = case_of_setup(plan, check, report, self._matrix.scrubber)
+        if report.when != "teardown" and CASE in item.stash:
             report.conformance_verdict = item.stash[CASE].verdict.value
             report.conformance_case = item.stash[CASE].model_dump_json()
         return report

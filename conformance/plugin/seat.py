@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from conformance.diagnosis.diagnose import diagnose
+from conformance.diagnosis.diagnose import Trial, diagnose
 from conformance.matrix.cells import CellPlan
 from conformance.matrix.schema import Target
 from conformance.plugin.station import Station
@@ -21,9 +21,10 @@ def stack_request(target: Target) -> dict[str, Any]:
 class Seat:
     """Loads the model on first use, and again after a crash. After a hang it gives up."""
 
-    def __init__(self, plan: CellPlan, station: Station) -> None:
+    def __init__(self, plan: CellPlan, station: Station, trial: Trial) -> None:
         self._plan = plan
         self._station = station
+        self._trial = trial
         self._worker: Worker | None = None
         self._report: dict[str, Any] = {}
         self._ended: Outcome | None = None
@@ -53,7 +54,7 @@ class Seat:
                 scheme=self._plan.quantization,
             )
         except Trouble as trouble:
-            self._ended = _outcome(trouble, Stage.LOAD)
+            self._ended = self._outcome(trouble, Stage.LOAD, self._trial)
             raise self._ended from None
         self._worker = worker
         while self._replay:
@@ -67,7 +68,9 @@ class Seat:
         try:
             return self._worker.ask(operation, self._plan.timeout, **arguments)
         except Trouble as trouble:
-            outcome = _outcome(trouble, stage)
+            outcome = self._outcome(
+                trouble, stage, self._trial if stage is Stage.GENERATE else None
+            )
             if isinstance(trouble, Died):
                 self._worker = None
                 if trouble.cause != "crash":
@@ -98,9 +101,7 @@ class Seat:
         self._worker = self._ended = None
         self.second_hand = False
 
-
-def _outcome(trouble: Trouble, stage: Stage) -> Outcome:
-    if isinstance(trouble, Disagreed):
-        return Outcome(Verdict.FAIL, stage, f"{trouble}.", "mismatch", "unknown")
-    outcome = diagnose(trouble, stage, Verdict.FAIL)
-    return replace(outcome, blame="environment") if outcome.cause == "connection-lost" else outcome
+    def _outcome(self, trouble: Trouble, stage: Stage, trial: Trial | None) -> Outcome:
+        if isinstance(trouble, Disagreed):
+            return Outcome(Verdict.FAIL, stage, f"{trouble}.", "mismatch", "stack")
+        return diagnose(trouble, stage, Verdict.FAIL, self._plan.target.kind, trial)

@@ -17,6 +17,7 @@ from conformance.plugin.cases import Cases
 from conformance.plugin.exports import Exports
 from conformance.plugin.ledger import Ledger
 from conformance.plugin.news import News
+from conformance.plugin.own_checks import CHECKS_FOLDER, own_checks
 from conformance.plugin.progress import Progress
 from conformance.plugin.recording import Recording
 from conformance.plugin.running import Running
@@ -24,19 +25,19 @@ from conformance.plugin.sharing import Follower, Leader, is_follower, is_leader
 from conformance.plugin.unfinished import Wanted, left_to_run, red_cases
 from conformance.results.folder import RunFolderError
 
-CHECKS_FOLDER = shipped.PACKAGE / "checks"
-
 
 def start(config: pytest.Config) -> None:
     here, named = config.invocation_params.dir, config.getoption("conformance_matrix")
+    own = own_checks(config)
     try:
+        file = str(shipped.MATRICES / "default.toml") if named is None else named
         matrix = read_matrix(
-            str(shipped.MATRICES / "default.toml") if named is None else named, here, os.environ
+            file, here, os.environ, [name for each in own.values() for name in each]
         )
     except MatrixError as error:
         raise pytest.UsageError(str(error)) from None
     if named is not None:
-        _collect_the_checks(config)
+        _collect_the_checks(config, list(own))
     required = _required_targets(matrix, config.getoption("conformance_require"))
     register = config.pluginmanager.register
     running: Callable[[Board, News, Progress | None], Running]
@@ -81,11 +82,11 @@ def _ledger(config: pytest.Config, matrix: Matrix, progress: Progress) -> tuple[
     return ledger, red_cases(earlier, matrix, progress.warn_later) if earlier else None
 
 
-def _collect_the_checks(config: pytest.Config) -> None:
+def _collect_the_checks(config: pytest.Config, own: list[Path]) -> None:
     # File by file: a project's `python_files` setting would pass over a folder's.
     checks = [str(file) for file in sorted(CHECKS_FOLDER.glob("test_*.py"))]
     if config.args_source is not pytest.Config.ArgsSource.ARGS:
-        config.args[:] = checks
+        config.args[:] = [*checks, *map(str, own)]
         return
     here = config.invocation_params.dir
     named = ((here / argument.partition("::")[0]).resolve() for argument in config.args)

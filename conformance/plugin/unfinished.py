@@ -17,8 +17,9 @@ def left_to_run(run: Run) -> Wanted:
 def red_cases(folder: Path, matrix: Matrix, warn: Callable[[str], None]) -> Wanted:
     run = read_run(folder)
     red = {(str(case.cell), case.check) for case in run.cases if case.verdict.is_red}
-    checks = matrix.document.checks
-    gone = {(cell, check) for cell, check in red if cell not in matrix.cells or check not in checks}
+    gone = {
+        (cell, check) for cell, check in red if not (cell in matrix.cells and matrix.runs(check))
+    }
     if gone and gone == red:
         raise RunFolderError(
             f"{matrix.file.name} has none of the red cases of {folder}: name that run's matrix, "

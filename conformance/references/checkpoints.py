@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from conformance.matrix.cells import CellPlan
 from conformance.references.digests import digest_of
@@ -32,14 +32,16 @@ class Checkpoints:
     def of_target(self, cell: CellPlan) -> Checkpoint:
         environment = environments.for_files(cell.target)
         source, revision = cell.model.source, cell.model.revision
-        return self._once(cell, environment, source, revision, builder=environment)
+        found = self._once(cell, environment, source, revision, builder=environment)
+        return self._with_artifact(cell, environment, found) if cell.model.artifact else found
 
     def of_reference(self, cell: CellPlan) -> Checkpoint:
         reference, environment = cell.reference, environments.for_reference(cell)
         if has_other_source(cell):
             source = reference.source or cell.model.source
             return self._once(cell, environment, source, reference.revision, builder=environment)
-        targets, builder = self.of_target(cell), environments.for_files(cell.target)
+        builder = environments.for_files(cell.target)
+        targets = self._once(cell, builder, cell.model.source, cell.model.revision, builder)
         if environment.launcher == builder.launcher:
             return targets
         own = self._once(cell, environment, cell.model.source, cell.model.revision, builder)
@@ -125,6 +127,17 @@ class Checkpoints:
             "load": model.load,
         }
         return Checkpoint(files, digest_of([part["digest"] for part in parts]))
+
+    def _with_artifact(
+        self, cell: CellPlan, environment: Environment, found: Checkpoint
+    ) -> Checkpoint:
+        path, key = cell.model.artifact, (cell.id.model, environment)
+        if key not in self._known:
+            task, timeout = f"checking the artifact of {cell.id.model}", cell.reference_timeout
+            digest = self._helpers.ask(environment, task, "digest_artifact", timeout, path=path)
+            files = {**found.files, "artifact": path}
+            self._known[key] = Checkpoint(files, digest_of([found.digest, digest]))
+        return cast(Checkpoint, self._known[key])
 
     def _shrunk(
         self, cell: CellPlan, found: Checkpoint, builder: Environment, full: Checkpoint

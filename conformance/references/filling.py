@@ -23,7 +23,8 @@ def fill(matrix: Matrix, kinds_by_check: dict[str, str], show: Callable[[str], N
     filling = _Filling(matrix, show)
     with contextlib.closing(filling.library):
         for cell in matrix.cells.values():
-            if checks := [each for each in matrix.document.checks if not cell.why_excluded(each)]:
+            asked = filter(cell.has_case, matrix.document.checks)
+            if checks := [each for each in asked if not cell.why_excluded(each)]:
                 kinds = dict.fromkeys(kinds_by_check[c] for c in checks if c in kinds_by_check)
                 filling.add(cell, list(kinds))
     show(f"References: {filling.tally}")

@@ -3,19 +3,21 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from conformance.matrix.cells import CellPlan
 from conformance.oracle.trace import Expected
+from conformance.references import standards
 from conformance.references.checkpoints import Checkpoints, has_other_source
 from conformance.references.digests import digest_of, worker_digest
 from conformance.references.helpers import Helpers
 from conformance.references.miniatures import Miniatures
-from conformance.references.questions import Question, question
+from conformance.references.questions import CHECKPOINTS_OWN, Question, questions
 from conformance.references.room import room_for
+from conformance.references.standards import Form, Standard
 from conformance.references.store import Store
 from conformance.supervisor import environments
 from conformance.supervisor.locks import holding, lock_at
@@ -27,6 +29,11 @@ class Reference:
     digest: str
     paths: list[Expected]
     facts: dict[str, Any]  # the worker's whole answer
+    own: tuple["Reference", ...] = ()  # for each of the lab's own inputs
+
+    @property
+    def parts(self) -> list["Reference"]:
+        return [self, *self.own]
 
 
 class Served(NamedTuple):
@@ -56,10 +63,10 @@ class Library:
         self._only_stored = only_stored
         self._failed: dict[tuple[str, str, str], Trouble] = {}
         self._last: tuple[Any, dict[str, Reference | Trouble]] = (None, {})
-        # While a cell's references are computed: its locks, and the dtype of the loaded model.
+        # While a cell's references are computed: its locks, and the form of the loaded model.
         self._claims = contextlib.ExitStack()
         self._has_turn = self._has_room = False
-        self._held: str | None = None
+        self._held: Form | None = None
         miniatures = Miniatures(cache, self._helpers, warn, any_builder=only_stored)
         self.checkpoints = Checkpoints(cache, self._helpers, miniatures)
 
@@ -73,60 +80,122 @@ class Library:
         answers = self.references(cell, kinds).values()
         return [answer for answer in answers if isinstance(answer, Trouble)]
 
-    def references(self, cell: CellPlan, kinds: Iterable[str]) -> dict[str, Reference | Trouble]:
-        asked = (cell.id, list(kinds))
+    def references(
+        self, cell: CellPlan, kinds: Iterable[str], standard: Standard | None = None
+    ) -> dict[str, Reference | Trouble]:
+        """With no `standard`, those that need no device."""
+        if standard is None:
+            standard = standards.plain(cell)
+            kinds = [kind for kind in kinds if kind in CHECKPOINTS_OWN or not cell.is_quantised]
+        asked = (cell.id, list(kinds), standard)
         if self._last[0] != asked:
-            with self._claims:
-                self._has_turn = self._has_room = False
-                self._held = None
-                answers = self._answers(cell, asked[1])
-                if self._has_turn:
-                    self._release(cell)
-            self._helpers.leave_the_queue()
-            self._last = asked, answers
+            with self._visit(cell):
+                wanted = {kind: questions(kind, cell) for kind in asked[1]}
+                self._last = asked, self._answers(cell, wanted, standard)
         return self._last[1]
+
+    def answer(self, cell: CellPlan, asked: list[Question], standard: Standard) -> Reference:
+        """Raises Trouble."""
+        with self._visit(cell):
+            answer = self._answers(cell, {"prompts": asked}, standard)["prompts"]
+        if isinstance(answer, Trouble):
+            raise answer
+        return answer
+
+    def trial(self, cell: CellPlan) -> Trouble | None:
+        """What goes wrong when stock transformers runs the model on the CPU."""
+        if has_other_source(cell):
+            return Refused("The reference is another checkpoint.")
+        try:
+            self.answer(cell, [Question("try_out", {})], Standard(standards.CHECKPOINT, None))
+        except Trouble as trouble:
+            return trouble
+        return None
+
+    @contextlib.contextmanager
+    def model(self, cell: CellPlan) -> Iterator[Callable[..., Any]]:
+        """Yields `ask(form, operation, **arguments)`, whose answers are not stored."""
+
+        def ask(form: Form, operation: str, **arguments: Any) -> Any:
+            return self._compute(cell, form, Question(operation, arguments), "activations")
+
+        with self._visit(cell):
+            self._take_turn(cell)
+            yield ask
 
     def close(self) -> None:
         self._helpers.close()
 
-    def _answers(self, cell: CellPlan, kinds: list[str]) -> dict[str, Reference | Trouble]:
+    @contextlib.contextmanager
+    def _visit(self, cell: CellPlan) -> Iterator[None]:
+        with self._claims:
+            self._has_turn = self._has_room = False
+            self._held = None
+            yield
+            if self._has_turn:
+                self._release(cell)
+        self._helpers.leave_the_queue()
+
+    def _answers(
+        self, cell: CellPlan, wanted: dict[str, list[Question]], standard: Standard
+    ) -> dict[str, Reference | Trouble]:
         """All truths first, then all controls, so that the model is loaded at most twice."""
-        truths: dict[str, tuple[str, Any]] = {}
+        truths: dict[str, list[tuple[Question, str, Any]]] = {}
         answers: dict[str, Reference | Trouble] = {}
-        for kind in kinds:
+        for kind, asked in wanted.items():
             try:
-                truths[kind] = self._entry(cell, "fp32", question(kind, cell), f"{kind} reference")
+                truths[kind] = [(q, *self._truth(cell, standard, kind, q)) for q in asked]
             except Trouble as trouble:
                 answers[kind] = trouble
-        for kind, (key, truth) in truths.items():
+        for kind, entries in truths.items():
             try:
-                answers[kind] = self._with_control(cell, kind, key, truth)
+                first, *own = (self._with_control(cell, standard, kind, *e) for e in entries)
+                digest = digest_of([part.digest for part in (first, *own)]) if own else first.digest
+                answers[kind] = replace(first, digest=digest, own=tuple(own))
             except Trouble as trouble:
                 answers[kind] = trouble
         return answers
 
-    def _with_control(self, cell: CellPlan, kind: str, key: str, truth: Any) -> Reference:
+    def _truth(
+        self, cell: CellPlan, standard: Standard, kind: str, asked: Question
+    ) -> tuple[str, Any]:
+        with _naming(asked):
+            return self._entry(cell, standard.truth, asked, f"{kind} reference")
+
+    def _with_control(
+        self, cell: CellPlan, standard: Standard, kind: str, asked: Question, key: str, truth: Any
+    ) -> Reference:
         dtype, paths = cell.id.dtype, truth.get("paths", [])
         controls = [None] * len(paths)
-        if paths and dtype != "fp32":
-            control = Question("control", {"paths": paths})
+        if paths and standard.control:
+            control = Question("control", {"paths": paths, "kv_cache": standard.kv_cache})
             # Keyed by the tokens too: a truth computed again on another CPU may take another path.
-            basis = [key, [(path["tokens"], path["watched"].tolist()) for path in paths]]
-            _, controls = self._entry(cell, dtype, control, f"{dtype} control for {kind}", basis)
-        expected = [Expected.of(path, dtype, c) for path, c in zip(paths, controls, strict=True)]
+            tokens = [(path["tokens"], path["watched"].tolist()) for path in paths]
+            what, basis = f"{dtype} control for {kind}", [key, tokens, standard.kv_cache]
+            with _naming(asked):
+                _, controls = self._entry(cell, standard.control, control, what, basis)
+        expected = [
+            replace(
+                Expected.of(path, dtype, control),
+                name=asked.name or path["name"],
+                private=asked.private,
+                is_coarse=standard.is_coarse,
+            )
+            for path, control in zip(paths, controls, strict=True)
+        ]
         return Reference(key, expected, truth)
 
     def _entry(
-        self, cell: CellPlan, dtype: str, asked: Question, what: str, basis: Any = None
+        self, cell: CellPlan, form: Form, asked: Question, what: str, basis: Any = None
     ) -> tuple[str, Any]:
         """Its digest and its value. `basis` identifies a control's truth."""
         if basis is None:
             model = cell.model
-            how = [model.load, model.auto_class, model.trust_remote_code]
+            how = [model.load, model.auto_class, model.trust_remote_code, form.weights]
             inputs = [asked.operation, asked.arguments]
             key = digest_of([self._contents(cell), how, inputs, worker_digest()])
         else:
-            key = digest_of([basis, dtype])
+            key = digest_of([basis, form.dtype, form.weights])
         is_new = False
         if self._only_stored:
             variant, entry = self._from_anywhere(cell, key, basis, what)
@@ -137,7 +206,7 @@ class Library:
                 entry = self._store.get(key, variant)
             if is_new := entry is None:
                 with self._failing_once(cell, key):
-                    value = self._compute(cell, dtype, asked, what)
+                    value = self._compute(cell, form, asked, what)
                 entry = {"value": value, "computer": self._computer(cell)}
                 self.has_kept_all &= self._store.put(key, entry, variant)
         digest = digest_of([key, variant])
@@ -149,7 +218,8 @@ class Library:
         """The digest of the reference's model, which a lab with a carried store need not have."""
         checkpoints, reference = self.checkpoints, cell.reference
         if not has_other_source(cell):
-            where = checkpoints.of_target if self._only_stored else checkpoints.of_reference
+            from_target = self._only_stored and not cell.model.artifact
+            where = checkpoints.of_target if from_target else checkpoints.of_reference
             return where(cell).digest
         name = os.path.basename(reference.source or "")
         child = digest_of([checkpoints.of_target(cell).digest, name, reference.revision])
@@ -182,10 +252,12 @@ class Library:
         for variant in variants:
             if (entry := self._store.get(key, variant)) is not None:
                 return variant, entry
+        # A quantised cell's truth comes from the weights that its target makes.
+        how = "this cell" if cell.is_quantised else "`conformance references` on this matrix"
         raise Refused(
             f"The store has {'a damaged' if variants else 'no'} {what} of {cell.id.model}, and "
-            "none may be computed: run `conformance references` on this matrix with this release "
-            f"of llm-conformance, and copy its cache to {self._cache}.",
+            f"none may be computed: run {how} with this release of llm-conformance, and copy its "
+            f"cache to {self._cache}.",
             cause="no-reference",
         )
 
@@ -200,7 +272,7 @@ class Library:
         self._has_turn = True
         return True
 
-    def _compute(self, cell: CellPlan, dtype: str, asked: Question, what: str) -> Any:
+    def _compute(self, cell: CellPlan, form: Form, asked: Question, what: str) -> Any:
         def ask(operation: str, **arguments: Any) -> Any:
             environment = environments.for_reference(cell)
             task = f"computing the {what} of {cell.id.model}"
@@ -216,11 +288,12 @@ class Library:
                 with self._failing_once(cell, "room"):
                     self._claims.enter_context(room_for(cell, files, self._helpers))
                 self._has_room = True
-            if self._held != dtype:
+            if self._held != form:
                 self._held = None
-                with self._failing_once(cell, f"load in {dtype}"):
-                    ask("load_for_reference", files=files, dtype=dtype)
-                self._held = dtype
+                with self._failing_once(cell, f"load in {form.dtype} with {form.weights}"):
+                    ask("load_for_reference", files=files, dtype=form.dtype)
+                    form.alter(ask)
+                self._held = form
             return ask(asked.operation, **asked.arguments)
         except Died:
             self._held = None
@@ -251,3 +324,14 @@ class Library:
                 self._helpers.ask(environment, "", "unload", cell.reference_timeout)
             except Trouble:
                 self.close()
+
+
+@contextlib.contextmanager
+def _naming(asked: Question) -> Iterator[None]:
+    try:
+        yield
+    except Trouble as trouble:
+        if asked.name is None:
+            raise
+        message = f"{trouble.message} ({asked.name})"
+        raise replace(trouble, message=message, is_private=asked.private) from None

@@ -7,4 +7,5 @@ CAUSES = (
     *("device-lost", "graph-compile", "static-shape", "missing-library", "version-mismatch"),
     *("model-unavailable", "bad-input", "absent", "unknown"),
     *("connection-lost", "unreachable", "no-reference"),
+    *("rate-limited", "server-error", "bad-reply"),
 )

@@ -1,12 +1,13 @@
 """The ways in which a request to a worker goes wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
 class Trouble(Exception):
     message: str
     log: str = ""
+    is_private: bool = field(default=False, kw_only=True)  # it may quote a private prompt
 
     def __str__(self) -> str:
         return self.message

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cosine_similarity
 
+from .channel import Refusal
 from .loading import Loaded
 from .rounding import Rounding, rounded
 
@@ -39,11 +40,7 @@ def adopt_matrix(
     read: np.ndarray,
     activations: list[Any] | None,
     is_embedding: bool,
-) -> dict[str, float] | None:
-    """For each module that it fills, its worst row's distance ÷ round-to-nearest's.
-
-    None if some rows are like none of the model's.
-    """
+) -> None:
     modules = dict(loaded.model.named_modules())
     originals = {
         original: rows
@@ -51,22 +48,27 @@ def adopt_matrix(
         if (rows := rows_of(module)) is not None and rows.shape[1] == read.shape[1]
         if isinstance(module, torch.nn.Embedding) == is_embedding
     }
-    rest, ratios = torch.tensor(read), {}
+    rest, ratios = torch.tensor(read), loaded.distances
     if name in originals and originals[name].shape == rest.shape:
         originals = {name: originals[name]}
     while len(rest):
         found = _source(rest, originals)
         if found is None:
-            return None
+            raise Refusal(f"its matrix {name} is like none of the checkpoint's", "unmatched")
         original, start = found
         block = rest[: len(originals[original]) - start]
         rows = unshare(modules[original])[start : start + len(block)]
-        ratios[original] = _worst_row(block, rows.float(), Rounding(*rounding))
+        ratio = _worst_row(block, rows.float(), Rounding(*rounding))
+        ratios[original] = float(np.maximum(ratio, ratios.get(original, 0.0)))  # NaN stays
         rows.copy_(block)
         if activations:
             loaded.rounded_inputs[original] = Rounding(*activations)
         rest = rest[len(block) :]
-    return ratios
+
+
+def adopted_distances(loaded: Loaded) -> dict[str, float]:
+    """For each module that was filled, its worst row's distance ÷ round-to-nearest's."""
+    return loaded.distances
 
 
 def _source(rest: torch.Tensor, originals: dict[str, torch.Tensor]) -> tuple[str, int] | None:

@@ -15,6 +15,8 @@ from .loading import Loaded, as_list
 from .tokenizing import chat_prompt, has_chat_template
 from .truth import greedy_path, true_path
 
+Messages = list[dict[str, str]]
+
 
 def _has_own_chat(loaded: Loaded) -> bool:
     chat = getattr(loaded.model, "chat", None)
@@ -76,24 +78,27 @@ class _Talkative(Recorder):
         return scores
 
 
-def _template_prompt(loaded: Loaded, queries: list[str], replies: list[str]) -> list[int]:
-    messages = [{"role": "user", "content": queries[0]}]
+def conversation(earlier: Messages, queries: list[str], replies: list[str]) -> Messages:
+    """Up to the first query that has no reply."""
+    messages = [*earlier, {"role": "user", "content": queries[0]}]
     for reply, query in zip(replies, queries[1:]):
         messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": query}]
-    return chat_prompt(loaded.tokenizer, messages)
+    return messages
 
 
-def _reply_text(loaded: Loaded, tokens: list[int]) -> str:
+def reply_text(loaded: Loaded, tokens: list[int]) -> str:
     end = next((at for at, token in enumerate(tokens) if token in loaded.eos_ids), len(tokens))
     return str(loaded.tokenizer.decode(tokens[:end], skip_special_tokens=True))
 
 
-def true_chat(loaded: Loaded, queries: list[str], steps: int) -> dict[str, Any]:
+def true_chat(loaded: Loaded, earlier: Messages, queries: list[str], steps: int) -> dict[str, Any]:
     paths: list[dict[str, Any]] = []
     replies: list[str] = []
     own = _OwnChat(loaded) if _has_own_chat(loaded) else None
     if own is None and not has_chat_template(loaded.tokenizer):
         return {"paths": [], "skip": "the model has neither a chat() nor a chat template"}
+    if own:  # each such model has its own form of history, which only it can build
+        queries = [turn["content"] for turn in earlier if turn["role"] == "user"] + queries
     for number, query in enumerate(queries, 1):
         name = f"chat turn {number}"
         if own:
@@ -104,16 +109,22 @@ def true_chat(loaded: Loaded, queries: list[str], steps: int) -> dict[str, Any]:
             tokens = own.sequence[len(own.prompt) :]
             paths.append(true_path(loaded, name, own.prompt, tokens, recorder.row(0)))
         else:
-            prompt = _template_prompt(loaded, queries, replies)
+            prompt = chat_prompt(loaded.tokenizer, conversation(earlier, queries, replies))
             if len(prompt) + steps > (max_positions(loaded) or len(prompt) + steps):
                 return {"paths": [], "skip": "the conversation is longer than the model allows"}
             paths.append(greedy_path(loaded, name, prompt, steps))
-            replies.append(_reply_text(loaded, paths[-1]["tokens"]))
-    return {"paths": paths, "queries": queries, "replies": replies, "steps": steps}
+            replies.append(reply_text(loaded, paths[-1]["tokens"]))
+    return {
+        "paths": paths,
+        "earlier": earlier,
+        "queries": queries,
+        "replies": replies,
+        "steps": steps,
+    }
 
 
 def force_chat(
-    loaded: Loaded, paths: list[dict[str, Any]], queries: list[str], steps: int
+    loaded: Loaded, paths: list[dict[str, Any]], earlier: Messages, queries: list[str], steps: int
 ) -> dict[str, Any]:
     """The same conversation, with prompts and history built here and the replies forced."""
     turns = []
@@ -129,7 +140,10 @@ def force_chat(
             built = {**path, "prompt": own.prompt}
             turns.append(observed(built, scores, own.sequence, len(own.prompt)))
         else:
-            built = {**path, "prompt": _template_prompt(loaded, queries, replies)}
+            built = {
+                **path,
+                "prompt": chat_prompt(loaded.tokenizer, conversation(earlier, queries, replies)),
+            }
             turns += force(loaded, [built])
-            replies.append(_reply_text(loaded, turns[-1]["tokens"]))
+            replies.append(reply_text(loaded, turns[-1]["tokens"]))
     return {"turns": turns, "replies": replies}

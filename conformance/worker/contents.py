@@ -11,6 +11,7 @@ from typing import Any
 
 from .channel import Refusal, progress
 
+_MEMORY = "~/.cache/llm-conformance"
 _WORTH_REMEMBERING_BYTES = 64 << 20
 _NOT_PART_OF_A_MODEL = (".md", ".toml", ".log", ".pyc")
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "tokenizer.json")
@@ -21,7 +22,7 @@ def digest_of(value: Any) -> str:
 
 
 def inspect_folder(
-    folder: str, subfolder: str | None, weights: bool, memory: str = "~/.cache/llm-conformance"
+    folder: str, subfolder: str | None, weights: bool, memory: str = _MEMORY
 ) -> dict[str, Any]:
     """With a `subfolder`, even an empty one, it is a model, and that is where its config lies."""
     if not Path(folder).is_dir():
@@ -38,6 +39,18 @@ def inspect_folder(
         "borrowed": borrowed,
         "has_tokenizer": any(Path(folder, name).is_file() for name in _TOKENIZER_CONFIGS),
     }
+
+
+def digest_artifact(path: str) -> str:
+    artifact, memory = Path(path), Path(_MEMORY, "digests").expanduser()
+    if not artifact.exists():
+        raise Refusal(
+            f"There is no {path}: correct `artifact`, which starts at the matrix file's folder.",
+            cause="model-unavailable",
+        )
+    if artifact.is_file():
+        return _file_digest(artifact, memory)
+    return files_digest(artifact, model_files(artifact), memory)
 
 
 def model_files(folder: Path) -> list[Path]:

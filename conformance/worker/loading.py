@@ -34,6 +34,7 @@ class Loaded:
     parameters: int  # 0 where the stack hides them
     loaded_in_fp32: set[str]  # the weights that the model's own code left so, before any stack
     rounded_inputs: dict[str, Rounding] = field(default_factory=dict)  # of layers, in a control
+    distances: dict[str, float] = field(default_factory=dict)  # of adopted matrices
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import traceback
 from collections import Counter
 from typing import Any
 
@@ -33,11 +34,16 @@ def read_matrix(loaded: Loaded, index: int) -> dict[str, Any]:
     return {**vars(matrix), "read": matrix.read().contiguous().numpy()}
 
 
-def digest_matrices(loaded: Loaded) -> str:
+def digest_matrices(loaded: Loaded) -> str | None:
+    """None if a layer cannot be called alone."""
     hasher = hashlib.sha256()
     for index in range(len(loaded.quantised)):
         progress(f"matrix {index + 1} of {len(loaded.quantised)}")
-        fields = read_matrix(loaded, index)
+        try:
+            fields = read_matrix(loaded, index)
+        except Exception:
+            traceback.print_exc()
+            return None
         hasher.update(fields.pop("read").data)
         hasher.update(repr(fields).encode())
     return hasher.hexdigest()

@@ -27,6 +27,7 @@ FREE_OPERATIONS = {
     "resident_bytes": "host",
     "memory_for": "host",
     "inspect_folder": "contents",
+    "digest_artifact": "contents",
     "receive_folder": "carrying",
     "hand_over_folder": "carrying",
 }
@@ -37,6 +38,9 @@ MODEL_OPERATIONS = {
     "digest_matrices": "schemes",
     "read_matrix": "schemes",
     "adopt_matrix": "adoption",
+    "adopted_distances": "adoption",
+    "complete": "truth",
+    "try_out": "truth",
     "round_weights": "imitation",
     "force": "generation",
     "generate": "generation",

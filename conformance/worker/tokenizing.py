@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from .loading import Loaded
@@ -38,6 +39,13 @@ def tokenize(
 
 def spell(loaded: Loaded, sequences: list[list[int]]) -> list[str]:
     return [_decode(loaded.tokenizer, ids) for ids in sequences]
+
+
+def text_after(tokenizer: Any, prompt: list[int], tokens: list[int]) -> str:
+    """Decoded alone, the first token could lose its leading space."""
+    before = _decode(tokenizer, prompt, skip_special_tokens=True)
+    whole = _decode(tokenizer, prompt + tokens, skip_special_tokens=True)
+    return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
 
 
 def _decode(tokenizer: Any, ids: list[int], **arguments: Any) -> str:

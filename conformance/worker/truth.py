@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from .channel import Refusal, progress
-from .generation import Recorder, call_generate, ignoring_eos
+from .generation import Recorder, call_generate, generate, ignoring_eos
 from .imitation import rounding_activations
 from .limits import max_positions, rope_switch
 from .loading import Loaded
 from .routing import watching_routers
+from .tokenizing import text_after
 from .traces import on_host, summarise, top_tokens
 
 
@@ -141,6 +142,18 @@ def true_continuations(loaded: Loaded, prompts: dict[str, str], steps: int) -> d
         for name, text in prompts.items()
     ]
     return {"paths": paths, "eos": loaded.eos_ids, "rope_switch": rope_switch(loaded)}
+
+
+def complete(loaded: Loaded, text: str, max_new_tokens: int) -> str:
+    prompt = encode(loaded, text, max_new_tokens)
+    sequence = generate(loaded, prompt, max_new_tokens=max_new_tokens)
+    return text_after(loaded.tokenizer, prompt, sequence[len(prompt) :])
+
+
+def try_out(loaded: Loaded) -> dict[str, Any]:
+    """Raises if the model cannot generate at all."""
+    with ignoring_eos(loaded):
+        return {"tokens": generate(loaded, [5, 6, 7, 8], max_new_tokens=3)}
 
 
 def control(

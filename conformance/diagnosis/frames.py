@@ -1,0 +1,61 @@
+"""The frames of the last traceback in a log, and whose code each is."""
+
+import re
+from typing import NamedTuple
+
+_TRACEBACK = "Traceback (most recent call last):"
+_DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*most recent call first\):$", re.M)
+_FRAME = re.compile(r'^  File "([^"\n]+)", line (\d+),? in (\S+)(?:\n    (\S.*))?', re.M)
+_INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages/|(?=transformers_modules/))")
+OWN_STACK = "own-stack/"  # the worker files a lab's stack under this name
+_OWNERS = {
+    "model": ("transformers_modules",),
+    "stack": (
+        *("optimum", "habana_frameworks", "intel_extension_for_pytorch", "ipex_llm", "torchao"),
+        *("intel_npu_acceleration_library", "neural_compressor", "openvino", "nncf"),
+        *("chatglm_cpp", OWN_STACK[:-1]),
+    ),
+    "transformers": ("transformers",),
+    "torch": ("torch",),
+}
+
+
+class Frame(NamedTuple):
+    file: str  # from its package on, where it is installed
+    line: int
+    function: str
+    code: str
+
+    @property
+    def owner(self) -> str | None:
+        for folder in self.file.split("/")[:-1]:
+            for owner, packages in _OWNERS.items():
+                if folder in packages:
+                    return owner
+        return None
+
+    def __str__(self) -> str:
+        where = f"{self.file}:{self.line} in {self.function}"
+        return f"{where}: {self.code}" if self.code else where
+
+
+def frames_in(log: str) -> list[Frame]:
+    """Outermost first. After a crash or a hang, those of the thread that served the request."""
+    threads = [part for part in _DUMPED_THREAD.split(log)[1:] if " in serve\n" in part]
+    if not threads or _TRACEBACK in log[log.rindex(threads[-1]) :]:
+        return _parsed(log.rpartition(_TRACEBACK)[2]) if _TRACEBACK in log else []
+    frames = _parsed(threads[-1])[::-1]
+    start = next(at for at, frame in enumerate(frames) if frame.function == "serve")
+    ours = frames[start].file.rpartition("/")[0]
+    return [frame for frame in frames[start:] if not frame.file.startswith(ours)]
+
+
+def before_the_traceback(log: str) -> str:
+    return log.rpartition(_TRACEBACK)[0] or log
+
+
+def _parsed(text: str) -> list[Frame]:
+    return [
+        Frame(_INSTALLED.sub("", file.replace("\\", "/")), int(line), function, code.strip())
+        for file, line, function, code in _FRAME.findall(text)
+    ]

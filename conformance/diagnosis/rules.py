@@ -1,0 +1,65 @@
+"""Read rules.toml, and find the first rule that fits a failure."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from conformance import shipped
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    """Each is matched by the rule's key of the same name."""
+
+    text: str = ""
+    last_words: str = ""
+    warning: str = ""
+    frames: str = ""
+    innermost: str = ""
+    stage: str = ""
+    device: str = ""
+    stock: str = ""
+
+
+@dataclass(frozen=True)
+class Rule:
+    cause: str
+    blame: str | None
+    advice: str | None
+    patterns: dict[str, re.Pattern[str]]
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return shipped.read_toml(Path(__file__).with_name("rules.toml"))
+
+
+@cache
+def rules() -> list[Rule]:
+    def compiled(pattern: str | list[str]) -> re.Pattern[str]:
+        choices = [pattern] if isinstance(pattern, str) else pattern
+        return re.compile("|".join(choices), re.IGNORECASE)
+
+    return [
+        Rule(
+            entry["cause"],
+            entry.get("blame"),
+            entry.get("advice"),
+            {k: compiled(v) for k, v in entry.items() if k not in ("cause", "blame", "advice")},
+        )
+        for entry in _table()["rule"]
+    ]
+
+
+def rule_for(symptoms: Symptoms) -> Rule | None:
+    for rule in rules():
+        if all(pattern.search(getattr(symptoms, key)) for key, pattern in rule.patterns.items()):
+            return rule
+    return None
+
+
+def advice_for(cause: str | None) -> str | None:
+    advice: str | None = _table()["advice"].get(cause)
+    return advice

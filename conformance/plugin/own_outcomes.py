@@ -1,0 +1,62 @@
+"""How the endings of a plain pytest test become verdicts."""
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from conformance.matrix.cells import CellPlan
+from conformance.oracle.trace import Finding
+from conformance.plugin.cell import Cell
+from conformance.results.case import Case, Stage, Verdict
+from conformance.results.outcome import Outcome
+from conformance.results.secrets import Scrubber
+from conformance.results.text import one_line
+
+_MEND_IT = "The fault is in the lab's own check, not in the cell: mend the check."
+
+
+def as_own_check(cell: Cell, file: Path, test: Callable[[], None]) -> None:
+    """Whatever the test asks, a pass is of a model that has loaded and runs where it should."""
+    cell.require_placement()
+    cell.passed("The lab's own check holds.")
+    try:
+        test()
+    except Outcome:
+        raise
+    except (pytest.skip.Exception, pytest.xfail.Exception) as skipped:
+        raise Outcome(Verdict.SKIP, Stage.COMPARE, skipped.msg or "Skipped.") from None
+    except (Exception, pytest.fail.Exception) as error:
+        raise _outcome(error, file) from None
+    cell.judge(Finding())
+
+
+def _outcome(error: BaseException, file: Path) -> Outcome:
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((each for each in reversed(frames) if Path(each.filename) == file), frames[-1])
+    location = f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}: {frame.line}"
+    if isinstance(error, AssertionError | pytest.fail.Exception):
+        message = f"The lab's own check fails: {str(error) or frame.line}"
+        advice = "If it holds on the `cpu` target in fp32, the fault is this target's."
+        blame, verdict, cause = "unknown", Verdict.FAIL, "mismatch"
+    else:
+        message = f"The lab's own check raised {type(error).__name__}: {error}"
+        advice, blame, verdict, cause = _MEND_IT, "suite", Verdict.ERROR, "unknown"
+    return Outcome(verdict, Stage.COMPARE, message, cause, blame, None, advice, location)
+
+
+def case_of_setup(plan: CellPlan, check: str, report: Any, scrubber: Scrubber) -> Case:
+    """For a test that a skip marker or a failing fixture kept from running."""
+    fields: dict[str, Any]
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "Skipped."
+        fields = {"verdict": Verdict.SKIP, "message": reason}
+    else:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        reason = crash.message if crash else getattr(report.longrepr, "errorstring", "")
+        fields = {"verdict": Verdict.ERROR, "message": f"A fixture of the check failed: {reason}"}
+        fields.update(cause="unknown", blame="suite", advice=_MEND_IT)
+    fields["message"] = one_line(scrubber.text(fields["message"]))
+    return Case(**plan.id._asdict(), check=check, stage=Stage.PROBE, **fields)

@@ -1,0 +1,32 @@
+"""Keep a private prompt out of what is recorded of a failure."""
+
+import re
+from dataclasses import replace
+
+from conformance.diagnosis.frames import frames_in
+from conformance.matrix.cells import CellPlan
+from conformance.results.outcome import Outcome
+
+_RAISED = re.compile(r"[\w ]+ raised \w+")
+_WITHHELD = "The log is withheld, as a prompt is private."
+_OUR_OWN_WORDS = ("crash", "hang", "flood", "connection-lost", "no-reference")
+
+
+def withheld(outcome: Outcome) -> Outcome:
+    """An exception or a server's reply may quote the request."""
+    message = outcome.message
+    if outcome.cause not in _OUR_OWN_WORDS:
+        start = raised[0] if (raised := _RAISED.match(message)) else "A request failed"
+        message = f"{start} on a private prompt, so its text is withheld."
+    return replace(outcome, message=message, log=only_frames(outcome.log))
+
+
+def fit_to_keep(log: str, plan: CellPlan) -> str:
+    """A worker's log may still hold what it printed during an earlier check."""
+    return only_frames(log) if plan.has_private_prompts and not log.startswith(_WITHHELD) else log
+
+
+def only_frames(log: str | None) -> str:
+    """They show code, and no values."""
+    frames = frames_in(log or "")
+    return "\n".join([_WITHHELD, *map(str, frames)])

@@ -1,0 +1,56 @@
+"""What a cell is measured against: the model that gives its truth, and the one for its control."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from conformance.matrix.cells import CellPlan
+from conformance.oracle.scheme import Scheme
+
+Ask = Callable[..., Any]  # an operation and its arguments, put to the reference's worker
+
+
+@dataclass(frozen=True)
+class Form:
+    """The checkpoint in a dtype, perhaps with other weights."""
+
+    dtype: str
+    weights: Any = None  # what identifies those
+    alter: Callable[[Ask], None] = field(default=lambda ask: None, compare=False)
+
+
+@dataclass(frozen=True)
+class Standard:
+    truth: Form
+    control: Form | None
+    kv_cache: str | None = None
+    is_coarse: bool = False
+
+
+CHECKPOINT = Form("fp32")
+
+
+def plain(cell: CellPlan) -> Standard:
+    """A quantised cell's control has to wait until its scheme is read."""
+    needs_none = cell.is_quantised or cell.id.dtype == "fp32"
+    return Standard(CHECKPOINT, None if needs_none else Form(cell.id.dtype))
+
+
+def coarse(scheme: Scheme) -> Standard:
+    """The float truth, and a control that is rounded to nearest in the cell's scheme."""
+    settings = asdict(scheme)
+    del settings["matrices"], settings["readable"]
+    control = Form(scheme.compute, settings, lambda ask: ask("round_weights", scheme=settings))
+    return Standard(CHECKPOINT, control, scheme.kv_cache, is_coarse=True)
+
+
+def from_own_weights(scheme: Scheme, digest: str, read: Callable[[int], Any]) -> Standard:
+    """`read` gives one of the cell's matrices, so that no more than one is in transit."""
+
+    def adopt(ask: Ask) -> None:
+        for index in range(scheme.matrices):
+            ask("adopt_matrix", **read(index))
+
+    is_exact = scheme.compute == "fp32" and not scheme.activations and not scheme.kv_cache
+    control = None if is_exact else Form(scheme.compute, digest, adopt)
+    return Standard(Form("fp32", digest, adopt), control, scheme.kv_cache)
