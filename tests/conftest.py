@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from tests.running import run_matrix
 
-collect_ignore = ["versions"]  # they download old releases: `tox -e versions`
+collect_ignore = ["stacks", "versions"]  # each has a tox environment of its own
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=100, deadline=None, database=None

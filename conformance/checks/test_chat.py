@@ -21,9 +21,17 @@ def test_chat(conformance_cell: Cell) -> None:
 
 def _hold(cell: Cell, conversation: Reference) -> None:
     truth, paths = conversation.facts, conversation.paths
-    said = {key: truth[key] for key in ("earlier", "queries", "steps")}
+    # An engine cannot be forced in a chat, so it is given the reference's earlier replies.
+    keys = ("earlier", "queries", "replies" if cell.is_engine else "steps")
+    said = {key: truth[key] for key in keys}
     chat = cell.run("force_chat", paths[0].private, paths=[p.request() for p in paths], **said)
-    turns = zip(paths, chat["turns"], chat["replies"], truth["replies"], strict=True)
+    turns = zip(
+        paths,
+        chat["turns"],
+        (truth if cell.is_engine else chat)["replies"],
+        truth["replies"],
+        strict=True,
+    )
     for path, turn, reply, true_reply in turns:
         cell.judge(judge_forced(path, Observed.of(turn)), evidence="logits")
         if reply != true_reply:

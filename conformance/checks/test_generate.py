@@ -16,7 +16,7 @@ def test_generate(conformance_cell: Cell) -> None:
     shipped, *own = cell.reference("prompts").parts
     eos, paths = shipped.facts["eos"], shipped.paths[:3] + [part.paths[0] for part in own]
 
-    if cell.load().get("replies_in_text"):
+    if cell.is_engine:
         for path in paths:
             reply = Observed.of(cell.run("follow", path.private, path=path.request()))
             cell.judge(judge_choices(path, reply))

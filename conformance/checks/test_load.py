@@ -15,4 +15,6 @@ def test_load(conformance_cell: Cell) -> None:
     finding = Finding(problem, cause="missing-weights", blame="model")
     conformance_cell.judge(finding, stage=Stage.LOAD)
     counted = f"Loaded {report['parameters']:,} parameters, with none missing."
-    conformance_cell.passed(counted if report["parameters"] else "The model is loaded.")
+    conformance_cell.passed(
+        counted if report["parameters"] else report.get("summary", "The model is loaded.")
+    )

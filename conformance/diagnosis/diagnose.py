@@ -25,6 +25,8 @@ def diagnose(
     trouble: Trouble, stage: Stage, verdict: Verdict, device: str = "", trial: Trial | None = None
 ) -> Outcome:
     """`verdict` applies unless the input was refused, which leaves the case undecided."""
+    if isinstance(trouble, Refused) and trouble.cause == "inapplicable":
+        return Outcome(Verdict.SKIP, stage, f"Does not apply: {trouble.message}.")
     if isinstance(trouble, Refused):
         return Outcome(Verdict.ERROR, stage, trouble.message, trouble.cause, trouble.blame)
     frames = frames_in(trouble.log)

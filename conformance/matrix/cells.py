@@ -84,6 +84,7 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
     cells: dict[str, CellPlan] = {}
     taken: dict[str, CellId] = {}
     for target_name, target in document.targets.items():
+        inapplicable = [Exclude(check=c, reason=why) for c, why in target.facts.cannot.items()]
         for dtype in target.dtypes or ():
             if reason := _why_unable(document, target, dtype):
                 raise MatrixError(file, ("targets", target_name, "dtypes"), f"{reason}; remove it.")
@@ -102,6 +103,7 @@ def expand_cells(document: Document, file: Path) -> dict[str, CellPlan]:
                 exclusions = _matching(rules, "dtype", dtype)
                 if reason := _why_unable(document, target, dtype):
                     exclusions.append(Exclude(check="*", reason=reason))
+                exclusions += inapplicable
                 cells[str(cell)] = CellPlan(
                     id=cell,
                     model=model,

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from conformance.matrix import names
 from conformance.matrix.cells import Matrix, expand_cells
 from conformance.matrix.layers import Layers, MatrixError, locate, not_found
+from conformance.matrix.own_stack import names_a_file
 from conformance.matrix.schema import Document, Key, table_at
 from conformance.matrix.variables import Variables
 from conformance.results.secrets import Scrubber, secret_values
@@ -104,6 +105,9 @@ def _expanded_text(text: str, key: Key, layers: Layers) -> str:
             text = layers.variables.expand(text).strip()
             on_hub = _HUB_ID.fullmatch(text) and not os.path.exists(folder / text)
             return text if on_hub or not text else _absolute(text, folder)
+        case ("stack",) if names_a_file(text := layers.variables.expand(text)):
+            path, colon, name = text.strip().rpartition(":")
+            return _absolute(path, folder) + colon + name if path else text
         case ("artifact",):
             return _absolute(layers.variables.expand(text).strip(), folder)
         case ("python",):

@@ -1,6 +1,7 @@
 """The tables of a matrix file, and their keys."""
 
 import socket
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import (
@@ -14,7 +15,8 @@ from pydantic import (
 )
 
 from conformance.matrix import names
-from conformance.matrix.stacks import STACKS, StackFacts
+from conformance.matrix.own_stack import names_a_file, read_own_stack
+from conformance.matrix.stacks import OWN, OWN_FACTS, STACKS, StackFacts
 from conformance.matrix.values import (
     CheckGlob,
     Checks,
@@ -31,6 +33,7 @@ from conformance.matrix.values import (
     Seconds,
     Table,
     Text,
+    chosen,
     listed,
     one_of,
 )
@@ -87,9 +90,16 @@ class Model(Table):
         return self
 
 
+def _stack(value: str) -> str:
+    if not names_a_file(value):
+        return chosen("stack", value, STACKS, names.folded)
+    read_own_stack(value)
+    return value
+
+
 class Target(Table):
     device: Device
-    stack: Annotated[str, one_of("stack", STACKS)] = "torch"
+    stack: Annotated[str, AfterValidator(_stack)] = "torch"
     options: dict[str, JsonValue] = Field({}, validate_default=True)  # with the stack's defaults
     python: Text | None = None
     launcher: Command = []
@@ -106,7 +116,15 @@ class Target(Table):
 
     @property
     def facts(self) -> StackFacts:
-        return STACKS[self.stack]
+        return STACKS.get(self.stack, OWN_FACTS)
+
+    @property
+    def stack_name(self) -> str:
+        return self.stack if self.stack in STACKS else OWN
+
+    @cached_property
+    def own_stack(self) -> dict[str, str] | None:
+        return None if self.stack in STACKS else read_own_stack(self.stack)
 
     @property
     def stack_variables(self) -> dict[str, str]:
@@ -115,7 +133,7 @@ class Target(Table):
     @field_validator("options")
     @classmethod
     def _are_the_stacks(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if (stack := info.data.get("stack")) is None:  # it has an error of its own
+        if (stack := info.data.get("stack")) not in STACKS:  # the lab's own, or misspelt
             return options
         table = STACKS[stack].options
         spelt = {names.key_name(typed): value for typed, value in options.items()}

@@ -2,13 +2,29 @@
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import JsonValue, model_validator
+from pydantic import AfterValidator, ConfigDict, JsonValue, model_validator
 
 from conformance.matrix import names
 from conformance.matrix.values import FloatDtype, Table, Text, one_of
 
 _KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+
+
+def _web_address(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError('write it like "http://localhost:8000/v1".')
+    if parts.username or parts.query:
+        raise ValueError("results record the address; give the key in `api_key`, and no query.")
+    return parts.geturl()
+
+
+def _header_value(key: str) -> str:
+    if not (key.strip().isascii() and key.strip().isprintable()):
+        raise ValueError("holds a character that no HTTP header may have; copy the key again.")
+    return key.strip()
 
 
 class Options(Table):
@@ -62,6 +78,16 @@ class OpenvinoOptions(Options):
     properties: dict[str, JsonValue] = {}
 
 
+class OpenaiOptions(Options):
+    url: Annotated[Text, AfterValidator(_web_address)]
+    model: Text | None = None
+    api_key: Annotated[str, AfterValidator(_header_value)] | None = None
+
+
+class OwnOptions(Options):
+    model_config = ConfigDict(extra="allow")
+
+
 @dataclass(frozen=True)
 class StackFacts:
     options: type[Options] = Options
@@ -72,10 +98,22 @@ class StackFacts:
     tunes: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     tensor_parallel: bool = False
     reuses_worker: bool = False  # vendor stacks patch classes for the model that they are given
+    cannot: dict[str, str] = field(default_factory=dict)  # the checks that do not apply, and why
+    is_remote: bool = False  # its cards are not ours to lease
 
 
 _INTEGERS = ("int8", "int4")
 _GROUPED: dict[str, tuple[Any, ...]] = {"group_size": (), "symmetric": (), "compute": ()}
+_NO_ENGINE_CAN = {
+    "tokenizer": "the engine has its own tokenizer, which `generate` and `chat` exercise",
+    "weights": "the engine does not show its weights",
+    "batch": "the engine takes no padded batch",
+    "sample": "the engine does not show the scores that its sampler is given",
+    "beam": "the engine has no beam search to be forced",
+    "soak": "the engine does not show its memory",
+}
+OWN = "custom"  # the marker of every stack that a lab writes
+OWN_FACTS = StackFacts(OwnOptions, other_dtypes=(*_INTEGERS, "fp8", "native"))
 STACKS = {
     "torch": StackFacts(
         TorchOptions, other_dtypes=("native",), tensor_parallel=True, reuses_worker=True
@@ -107,5 +145,16 @@ STACKS = {
         other_dtypes=("fp8", "native"),
         tunes={**_GROUPED, "activations": ("int8", "none")},
         reuses_worker=True,
+    ),
+    "openai": StackFacts(
+        OpenaiOptions,
+        dtypes=("bf16",),
+        other_dtypes=("fp32", "fp16", *_INTEGERS, "fp8"),
+        tunes={**_GROUPED, "activations": (), "kv_cache": ()},
+        cannot={**_NO_ENGINE_CAN, "placement": "a server does not show where its model runs"},
+        is_remote=True,
+    ),
+    "chatglm-cpp": StackFacts(
+        kinds=("cpu",), dtypes=("fp16", *_INTEGERS), tunes={"symmetric": ()}, cannot=_NO_ENGINE_CAN
     ),
 }

@@ -53,6 +53,8 @@ class Bench:
     def obstacle(self, plan: CellPlan, check: str) -> Outcome | None:
         """Why this case cannot run, if it cannot."""
         if reason := plan.why_excluded(check):
+            if reason == plan.target.facts.cannot.get(check):
+                return Outcome(Verdict.SKIP, Stage.PROBE, f"Does not apply: {reason}.")
             return Outcome(Verdict.SKIP, Stage.PROBE, f"Excluded by the matrix: {reason}")
         if (name := plan.id.target) not in self._obstacles:
             note = self._board.once(

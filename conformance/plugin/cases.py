@@ -11,7 +11,7 @@ import pytest
 
 from conformance.matrix import names
 from conformance.matrix.cells import Matrix
-from conformance.matrix.stacks import STACKS
+from conformance.matrix.stacks import OWN, STACKS
 from conformance.plugin.own_checks import CHECKS_FOLDER
 from conformance.plugin.unfinished import Wanted
 
@@ -45,7 +45,7 @@ class Cases:
         config.addinivalue_line("markers", f"{MARKER}(name): a question asked of every cell")
         for what, markers in (
             ("device", names.DEVICE_KINDS),
-            ("stack", STACKS),
+            ("stack", [*STACKS, OWN]),
             ("dtype", [*names.DTYPES, *matrix.document.quantizations]),
             ("check", names.CHECKS),
         ):
@@ -85,7 +85,7 @@ class Cases:
                 pytest.param(
                     name,
                     id=name,
-                    marks=_markers(cell.target.kind, cell.target.stack, cell.id.dtype, check),
+                    marks=_markers(cell.target.kind, cell.target.stack_name, cell.id.dtype, check),
                 )
                 for name, cell in self._matrix.cells.items()
                 if cell.has_case(check)

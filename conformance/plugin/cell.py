@@ -84,6 +84,10 @@ class Cell:
         self.truths.beforehand  # noqa: B018 - so that the two models are not in memory at once
         return self.seat.load(files)
 
+    @property
+    def is_engine(self) -> bool:
+        return bool(self.load().get("is_engine"))
+
     def checkpoint(self) -> Checkpoint:
         try:
             checkpoint = self._library.checkpoints.of_target(self.plan)

@@ -1,6 +1,7 @@
 """What `run.json` says of a run as it begins."""
 
 import json
+import os
 from typing import Any
 
 from conformance import shipped
@@ -26,7 +27,7 @@ def new_header(matrix: Matrix, planned: list[CaseId]) -> Header:
     for name in dict.fromkeys(case.target for case in planned):
         targets[name] = TargetRecord(
             device=document.targets[name].device,
-            stack=document.targets[name].stack,
+            stack=os.path.basename(document.targets[name].stack),
             options=scrubber.table(written["targets"][name].get("options", {})),
             env=scrubber.table(written["targets"][name].get("env", {})),
         )

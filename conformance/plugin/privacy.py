@@ -9,7 +9,7 @@ from conformance.results.outcome import Outcome
 
 _RAISED = re.compile(r"[\w ]+ raised \w+")
 _WITHHELD = "The log is withheld, as a prompt is private."
-_OUR_OWN_WORDS = ("crash", "hang", "flood", "connection-lost", "no-reference")
+_OUR_OWN_WORDS = ("crash", "hang", "flood", "connection-lost", "no-reference", None)
 
 
 def withheld(outcome: Outcome) -> Outcome:

@@ -47,7 +47,7 @@ def obstacle_in(note: dict[str, Any], is_required: bool) -> Outcome | None:
 
 def _facts(plan: CellPlan, station: Station, news: News) -> Any:
     target, stack = plan.target, stack_request(plan.target)
-    if target.kind != "cpu":
+    if target.kind != "cpu" and not target.facts.is_remote:
         # Describing a card may acquire it, so the cards are first counted, and one is leased.
         worker = station.slot.get(replace(environments.for_target(target), ranks=1))
         cards = worker.ask("count_cards", plan.timeout, news.step, stack=stack)

@@ -15,7 +15,8 @@ from conformance.supervisor.trouble import Died, Disagreed, Trouble
 
 
 def stack_request(target: Target) -> dict[str, Any]:
-    return {"name": target.stack, "device": target.device, "options": target.options}
+    request = {"name": target.stack_name, "device": target.device, "options": target.options}
+    return {**request, "own": target.own_stack} if target.own_stack else request
 
 
 class Seat:
@@ -73,8 +74,8 @@ class Seat:
             )
             if isinstance(trouble, Died):
                 self._worker = None
-                if trouble.cause != "crash":
-                    self.give_up(outcome)
+            if outcome.cause == "hang" or (isinstance(trouble, Died) and trouble.cause != "crash"):
+                self.give_up(outcome)
             raise outcome from None
 
     def give_up(self, outcome: Outcome) -> None:

@@ -64,7 +64,11 @@ class Truths:
         assert self.scheme is not None
         kinds = [kind for kind in self._kinds if kind not in CHECKPOINTS_OWN]
         self.why_coarse = "the stack does not show its weights"
-        if self.scheme.readable and (digest := self._ask("digest_matrices")):
+        if (
+            self.scheme.readable
+            and self._plan.target.cards == 1
+            and (digest := self._ask("digest_matrices"))
+        ):
             own = standards.from_own_weights(
                 self.scheme, digest, lambda index: self._ask("read_matrix", index=index)
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Callable
 
 listeners: list[Callable[[str], None]] = []
+timeout = 600.0  # the current request's
 
 
 def progress(text: str) -> None:

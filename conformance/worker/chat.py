@@ -86,7 +86,7 @@ def conversation(earlier: Messages, queries: list[str], replies: list[str]) -> M
     return messages
 
 
-def reply_text(loaded: Loaded, tokens: list[int]) -> str:
+def _reply_text(loaded: Loaded, tokens: list[int]) -> str:
     end = next((at for at, token in enumerate(tokens) if token in loaded.eos_ids), len(tokens))
     return str(loaded.tokenizer.decode(tokens[:end], skip_special_tokens=True))
 
@@ -99,6 +99,7 @@ def true_chat(loaded: Loaded, earlier: Messages, queries: list[str], steps: int)
         return {"paths": [], "skip": "the model has neither a chat() nor a chat template"}
     if own:  # each such model has its own form of history, which only it can build
         queries = [turn["content"] for turn in earlier if turn["role"] == "user"] + queries
+        earlier = []
     for number, query in enumerate(queries, 1):
         name = f"chat turn {number}"
         if own:
@@ -113,7 +114,7 @@ def true_chat(loaded: Loaded, earlier: Messages, queries: list[str], steps: int)
             if len(prompt) + steps > (max_positions(loaded) or len(prompt) + steps):
                 return {"paths": [], "skip": "the conversation is longer than the model allows"}
             paths.append(greedy_path(loaded, name, prompt, steps))
-            replies.append(reply_text(loaded, paths[-1]["tokens"]))
+            replies.append(_reply_text(loaded, paths[-1]["tokens"]))
     return {
         "paths": paths,
         "earlier": earlier,
@@ -145,5 +146,5 @@ def force_chat(
                 "prompt": chat_prompt(loaded.tokenizer, conversation(earlier, queries, replies)),
             }
             turns += force(loaded, [built])
-            replies.append(reply_text(loaded, turns[-1]["tokens"]))
+            replies.append(_reply_text(loaded, turns[-1]["tokens"]))
     return {"turns": turns, "replies": replies}

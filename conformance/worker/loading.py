@@ -64,6 +64,9 @@ class Loaded:
             return "lm_head"
         return next(name for name, module in self.model.named_modules() if module is head)
 
+    def report(self) -> dict[str, Any]:
+        return {"missing": self.missing, "parameters": self.parameters}
+
     def tensor(self, rows: list[list[int]]) -> torch.Tensor:
         return torch.tensor(rows, dtype=torch.long).to(self.model.device)
 
@@ -76,10 +79,12 @@ def as_list(ids: int | list[int] | None) -> list[int]:
 
 def load(
     files: dict[str, Any], dtype: str, stack: dict[str, Any], scheme: dict[str, Any] | None = None
-) -> Loaded:
-    """`scheme` is the dtype's entry in the matrix's [quantizations], if it has one."""
+) -> Any:
+    """A Loaded or an Engine. `scheme` is the dtype's entry in [quantizations], if it has one."""
     chosen = stacks.create(**stack)
     chosen.dtype, chosen.wanted = (f"int{scheme['bits']}", scheme) if scheme else (dtype, {})
+    if engine := chosen.engine(files):
+        return engine
     model, missing = chosen.read(files)
     _neutralise_generation_settings(model)
     weights = dict(model.named_parameters()) if chosen.shows_weights else {}
@@ -90,7 +95,7 @@ def load(
 
 
 def load_for_reference(files: dict[str, Any], dtype: str) -> Loaded:
-    loaded = load({**files, "artifact": None}, dtype, stacks.STOCK_CPU)
+    loaded: Loaded = load({**files, "artifact": None}, dtype, stacks.STOCK_CPU)
     if loaded.quantised:
         raise Refusal(
             "The checkpoint is quantised already, so it cannot be its own truth: name its float "

@@ -63,17 +63,22 @@ def _function(module: str, name: str) -> Any:
 class _Server:
     def __init__(self) -> None:
         self.loaded: Any = None
+        self.is_engine = False
 
     def perform(self, operation: str, arguments: dict[str, Any]) -> Any:
         if operation in FREE_OPERATIONS:
             return _function(FREE_OPERATIONS[operation], operation)(**arguments)
+        if self.is_engine and hasattr(self.loaded, operation):
+            return getattr(self.loaded, operation)(**arguments)
         if operation in MODEL_OPERATIONS:
             return _function(MODEL_OPERATIONS[operation], operation)(self.loaded, **arguments)
         self.unload()
         if operation == "unload":
             return None
         self.loaded = _function("loading", operation)(**arguments)
-        return {"missing": self.loaded.missing, "parameters": self.loaded.parameters}
+        report = self.loaded.report()
+        self.is_engine = report.get("is_engine", False)
+        return report
 
     def unload(self) -> None:
         if self.loaded is not None:
@@ -102,14 +107,13 @@ def _describe(error: BaseException) -> dict[str, Any]:
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     server = _Server()
     sending = threading.Lock()
-    timeout = 0.0
 
     def reply(message: dict[str, Any]) -> None:
         with sending:
             wire.send(replies, message)
 
     def report_progress(text: str) -> None:
-        faulthandler.dump_traceback_later(timeout, file=2)
+        faulthandler.dump_traceback_later(channel.timeout, file=2)
         reply({"progress": text})
 
     channel.listeners.append(report_progress)
@@ -119,8 +123,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except EOFError:
             return
         # The watchdog needs no GIL, so a hang's stack is in the log before we are killed.
-        timeout = request["timeout"]
-        faulthandler.dump_traceback_later(timeout, file=2)
+        channel.timeout = request["timeout"]
+        faulthandler.dump_traceback_later(channel.timeout, file=2)
         try:
             reply({"result": server.perform(request["operation"], request["arguments"])})
         except Exception as error:

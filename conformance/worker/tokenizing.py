@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .loading import Loaded
 from .pretrained import load_tokenizer
 
 
@@ -37,7 +36,7 @@ def tokenize(
     }
 
 
-def spell(loaded: Loaded, sequences: list[list[int]]) -> list[str]:
+def spell(loaded: Any, sequences: list[list[int]]) -> list[str]:
     return [_decode(loaded.tokenizer, ids) for ids in sequences]
 
 

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 STOCK_CPU = {"name": "torch", "device": "cpu", "options": {}}
 
 
-def create(name: str, device: str, options: dict[str, Any]) -> Stack:
+def create(name: str, device: str, options: dict[str, Any], own: Any = None) -> Stack:
+    if own:
+        from .own import Stack as OwnStack
+
+        return OwnStack(device, options, own)
     module = "stock" if name == "torch" else name.replace("-", "_")
     if name == "torch" and "WORLD_SIZE" in os.environ:  # set by the guard, for `cards`
         module = "tensor_parallel"

@@ -85,6 +85,10 @@ class Stack:
         """The dtype of the weights that are not quantised."""
         return self.compute
 
+    def engine(self, files: dict[str, Any]) -> Any:
+        """What holds the model, if that is not torch."""
+        return None
+
     def read(self, files: dict[str, Any], **arguments: Any) -> tuple[Any, list[str]]:
         """The model on the host, and the weights that its checkpoint lacks."""
         from ..pretrained import load_model  # late: a probe should not pay for transformers

@@ -1,0 +1,84 @@
+"""Convert a checkpoint with chatglm-cpp, and decode by token: it shows no scores."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from ..channel import Refusal
+from ..chat import Messages, conversation
+from ..stacks.base import Stack
+from .base import Engine, choices
+
+_TYPES = {"fp16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+
+
+class Pipeline(Engine):
+    def __init__(self, stack: Stack, files: dict[str, Any]) -> None:
+        import chatglm_cpp
+
+        super().__init__(stack, files)
+        is_asymmetric = stack.dtype == "int4" and not stack.wanted.get("symmetric", True)
+        self._type = "Q4_1" if is_asymmetric else _TYPES[stack.dtype]
+        self._file = files.get("artifact") or self._converted()
+        self._pipeline = chatglm_cpp.Pipeline(self._file)
+        self._longest = self._pipeline.model.config.max_length
+        self._greedy = chatglm_cpp._C.GenerationConfig(do_sample=False)
+
+    def _converted(self) -> str:
+        from chatglm_cpp.convert import convert
+
+        if not self.files["trust_remote_code"]:
+            raise Refusal(
+                "chatglm-cpp's converter runs the model's own code: read it, then set "
+                "`trust_remote_code = true` on the model in the matrix."
+            )
+        with open("converted.bin", "wb") as file:  # in the worker's scratch folder
+            convert(file, self.files["folder"], dtype=self._type)
+        return file.name
+
+    def fallbacks(self) -> list[str]:
+        from chatglm_cpp.convert import GGMLType
+
+        with open(self._file, "rb") as file:
+            *_, stored = struct.unpack("4siii", file.read(16))  # after magic, family and version
+        found = GGMLType(stored).name
+        return [] if found == self._type else [f"The weights are {found}, not {self._type}."]
+
+    def complete(self, text: str, max_new_tokens: int) -> str:
+        lengths = {"max_length": self._longest, "max_context_length": self._longest}
+        reply = self._pipeline.generate(
+            text, max_new_tokens=max_new_tokens, do_sample=False, **lengths
+        )
+        return str(reply)
+
+    def force(self, paths: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [self._along(path, path["prompt"]) for path in paths]
+
+    def follow(self, path: dict[str, Any]) -> dict[str, Any]:
+        """From the text, through its own tokenizer."""
+        text = self.text_of(path["prompt"])
+        return self._along(path, self._pipeline.tokenizer.encode(text, self._longest))
+
+    def force_chat(
+        self, paths: list[dict[str, Any]], earlier: Messages, queries: list[str], replies: list[str]
+    ) -> dict[str, Any]:
+        from chatglm_cpp import ChatMessage
+
+        turns = []
+        for number, path in enumerate(paths):
+            said = [ChatMessage(**m) for m in conversation(earlier, queries, replies[:number])]
+            prompt = self._pipeline.tokenizer.apply_chat_template(said, self._longest)
+            turns.append(self._along(path, prompt))
+        return {"turns": turns}
+
+    def _along(self, path: dict[str, Any], prompt: list[int]) -> dict[str, Any]:
+        if prompt != path["prompt"]:
+            complaint = "the prompt's token ids differ from the reference's"
+            return choices(path, [], "tokens", complaint=complaint)
+        chosen, cached, next_token = [], 0, self._pipeline.model.generate_next_token
+        for step in range(len(path["tokens"])):
+            ids = prompt + path["tokens"][:step]
+            chosen.append(next_token(ids, None, self._greedy, cached, len(prompt)))
+            cached = len(ids)
+        return choices(path, chosen, "tokens")

@@ -1,0 +1,88 @@
+"""Requests to an OpenAI-compatible server, with a name for each way in which they fail."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import socket
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+
+from .. import channel
+from ..channel import Refusal
+
+_TRIES = 4
+_LONGEST_WAIT = 30.0
+_LARGEST_REPLY = 64 << 20
+
+
+class ServerError(Exception):
+    """A reply of 5xx, or none."""
+
+
+class RequestRejected(Exception):
+    """A reply of 4xx."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def unusable(what: str) -> Refusal:
+    return Refusal(f"The server's reply {what}, so it cannot be judged.", "bad-reply", "stack")
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self._url = url.rstrip("/")
+        self._api_key = api_key
+
+    def ask(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """A server that is busy gets a few more tries."""
+        for attempt in range(1, _TRIES + 1):
+            channel.progress(f"asking {route}")
+            try:
+                return self._once(route, body)
+            except urllib.error.HTTPError as error:
+                if error.code not in (429, 503) or attempt == _TRIES:
+                    raise _named(error, route) from None
+                asked = error.headers.get("Retry-After", "")
+                wait = float(asked) if asked.isdigit() else 2.0 ** (attempt - 2)
+                time.sleep(min(wait, _LONGEST_WAIT, channel.timeout / 2))
+        raise AssertionError("unreachable")
+
+    def _once(self, route: str, body: dict[str, Any] | None) -> dict[str, Any]:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._url + route, data)
+        request.add_header("Content-Type", "application/json")
+        if self._api_key:  # which must not follow a redirect to another host
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        patience = 0.9 * channel.timeout  # so that we can still say who is slow
+        try:
+            with urllib.request.urlopen(request, timeout=patience) as response:
+                reply = json.loads(response.read(_LARGEST_REPLY))
+        except urllib.error.HTTPError:
+            raise
+        except ValueError:
+            raise unusable(f"to {route} is not JSON") from None
+        except (OSError, http.client.HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            if isinstance(reason, socket.timeout):
+                raise TimeoutError(f"the server gave no answer in {patience:.3g} s") from None
+            if isinstance(error, urllib.error.URLError):
+                raise Refusal(f"No server answers at `url` ({reason}).", "unreachable") from None
+            raise ServerError(f"the server hung up on {route} ({reason})") from None
+        if not isinstance(reply, dict):
+            raise unusable(f"to {route} is not a JSON object")
+        return reply
+
+
+def _named(error: urllib.error.HTTPError, route: str) -> Exception:
+    said = f"HTTP {error.code} from {route}: {error.read(1000).decode(errors='replace').strip()}"
+    if error.code == 429:
+        return Refusal(f"The server refused {_TRIES} tries ({said}).", "rate-limited")
+    if error.code in (401, 403):
+        return Refusal(f"The server wants another key ({said}): set `options.api_key`.")
+    return ServerError(said) if error.code >= 500 else RequestRejected(error.code, said)

@@ -1,0 +1,17 @@
+"""chatglm-cpp: a ChatGLM checkpoint converted to ggml."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import base
+
+
+class Stack(base.Stack):
+    package = "chatglm-cpp"
+    packages = ()
+
+    def engine(self, files: dict[str, Any]) -> Any:
+        from ..engines.chatglm_cpp import Pipeline
+
+        return Pipeline(self, files)

@@ -1,0 +1,38 @@
+"""Any OpenAI-compatible server. The device and the dtype are as the matrix declares them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from ..channel import Refusal
+from ..engines.http import Client, RequestRejected
+from . import base
+
+
+class Stack(base.Stack):
+    packages = ()
+
+    def why_absent(self) -> str | None:
+        try:
+            with contextlib.suppress(RequestRejected):  # not every server lists its models
+                Client(self.options["url"], self.options["api_key"]).ask("/models")
+        except Refusal as refusal:
+            if refusal.cause != "unreachable":
+                raise
+            return "no" + str(refusal)[len("No") : -1]
+        return None
+
+    def device_name(self) -> str:
+        return f"a server on {self.kind}"
+
+    def driver(self) -> str | None:
+        return None
+
+    def engine(self, files: dict[str, Any]) -> Any:
+        from ..engines.openai import Server
+
+        return Server(self, files)
+
+    def release(self) -> None:
+        """The server keeps its model."""

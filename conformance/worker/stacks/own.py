@@ -1,0 +1,67 @@
+"""A lab's own stack, which arrives as source. docs/extending.md lists its methods."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import types
+from typing import Any
+
+import torch
+
+from . import base
+
+
+def _class_in(source: str, file: str, name: str) -> Any:
+    """Filed under a folder by which the diagnosis knows its frames."""
+    path = f"own-stack/{file}"
+    if path not in sys.modules:
+        linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+        module = sys.modules[path] = types.ModuleType(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[path]
+            raise
+    return getattr(sys.modules[path], name)
+
+
+class Stack(base.Stack):
+    def __init__(self, device: str, options: dict[str, Any], own: dict[str, str]) -> None:
+        super().__init__(device, options)
+        theirs = _class_in(**own)
+        self._theirs = theirs() if theirs.__init__ is object.__init__ else theirs(device, options)
+        self.shows_layers = getattr(self._theirs, "shows_layers", True)
+
+    def _their(self, method: str, otherwise: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._theirs, method, otherwise)(*args, **kwargs)
+
+    def why_absent(self) -> str | None:
+        return self._their("why_absent", super().why_absent)
+
+    def read(self, files: dict[str, Any], **arguments: Any) -> tuple[Any, list[str]]:
+        if not hasattr(self._theirs, "load"):
+            return super().read(files, **arguments)
+        model = self._theirs.load(files.get("artifact") or files["folder"], self.dtype)
+        self._look_at(model)
+        return model, []
+
+    def place(self, model: Any) -> Any:
+        model = self._their("place", lambda *_: base.Stack.place(self, model), model, self.dtype)
+        self._look_at(model)
+        return model
+
+    def _look_at(self, model: Any) -> None:
+        if model is None:
+            raise TypeError("the stack's `load` and `place` must return the model")
+        if not isinstance(model, torch.nn.Module):
+            self.shows_weights = self.shows_layers = False
+
+    def generate(self, model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
+        return self._their("generate", super().generate, model, input_ids, **arguments)
+
+    def fallbacks(self, model: Any) -> list[str]:
+        return list(self._their("fallbacks", super().fallbacks, model))
+
+    def quantised(self, model: Any) -> list[Any]:
+        return super().quantised(model) if self.shows_weights else []
