@@ -197,6 +197,7 @@ def test_every_cell_says_in_words_what_it_is(page, tmp_path):
         case("not-run", model="cut"),
         case(model="a-mini"),
         case("skip", model="a-mini", check="chat"),
+        case("known", model="b-mini"),
     )
     site = report(tmp_path)
     visit(page, site, "targets/*")
@@ -208,10 +209,11 @@ def test_every_cell_says_in_words_what_it_is(page, tmp_path):
         "✓ pass 1/1 stale entry",
         "○ not-run 1/2 decode",
         "✓ pass 1/2, 1 skipped",
+        "! known 0/1 3.0× decode: mismatch",
     ]
     visit(page, site, "index.html")
     assert text(page, "[data-label='Real models']") == "5 of 7 pass, 1 skipped"
-    assert text(page, "[data-label='Miniatures']") == "1 of 2 pass, 1 skipped"
+    assert text(page, "[data-label='Miniatures']") == "1 of 3 pass, 1 known, 1 skipped"
 
 
 def test_a_run_of_skips_is_never_green(page, tmp_path):
@@ -281,6 +283,20 @@ def test_the_overview_of_a_bad_night_prints_on_one_page(page, tmp_path, labs):
     visit(page, report(tmp_path), "index.html")
     for paper in ("A4", "Letter"):
         assert len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) == 1
+
+
+def test_an_overview_whose_rows_wrap_prints_on_one_page(page, tmp_path):
+    changes = [("pass", "fail"), ("fail", "pass"), ("pass", "skip"), ("known", "known")]
+    for day in (1, 2):
+        cases = [
+            case(pair[day - 1], f"m{at}{kind}", f"gaudi3-lazy-tp8-{n}", reference_digest=str(day))
+            for n in range(20)
+            for kind in ("", "-mini")
+            for at, pair in enumerate(changes * 10)
+        ]
+        write_run(tmp_path, day, *cases, driver=str(day))
+    visit(page, report(tmp_path), "index.html")
+    assert len(re.findall(rb"/Type /Page\b", page.pdf(format="Letter"))) == 1
 
 
 def test_every_link_leads_to_a_file_of_the_site(site):

@@ -5,6 +5,7 @@ from markdown_it import MarkdownIt
 
 from conformance.cli import main
 from tests.run_folders import HOSTILE, case, write_run
+from tests.running import COMMAND, execute
 
 STEADY = case(model="steady")
 
@@ -63,6 +64,14 @@ def test_versions_are_compared_even_if_the_host_has_another_name(tmp_path, gate)
     assert "driver 1 → 2" in output
     assert "x none → 3" in output
     assert "torch" not in output
+
+
+def test_the_output_is_utf_8_in_any_locale(tmp_path):
+    before, after = (write_run(tmp_path, day, STEADY, driver=f"1.{day}") for day in (1, 2))
+    command = [*COMMAND, "gate", after, "--baseline", before]
+    done = execute(command, tmp_path, {"PYTHONIOENCODING": "cp1252"})
+    assert done.returncode == 0, done.stdout
+    assert "driver 1.1 → 1.2" in done.stdout
 
 
 def test_folders_of_runs_are_matched_by_lab(tmp_path, gate):

@@ -1,6 +1,8 @@
 """`conformance gate`: is this run worse than that one?"""
 
 import argparse
+import io
+import sys
 from pathlib import Path
 
 from conformance.cli import UsageError
@@ -26,5 +28,8 @@ def execute(options: argparse.Namespace) -> int:
         gate = Gate(*(fold(read_runs([path])) for path in (options.baseline, options.run)))
     except RunFolderError as error:
         raise UsageError(str(error)) from None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Redirected on Windows it has no arrow, and a crash would exit 1 like a closed gate.
+        sys.stdout.reconfigure(encoding="utf-8")
     print(gate.markdown() if options.markdown else gate.text())
     return 0 if gate.is_open else 1
