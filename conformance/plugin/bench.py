@@ -111,7 +111,7 @@ class Bench:
         if outcome.verdict is not Verdict.FAIL:
             return False
         is_grave = outcome.cause in ("crash", "hang", "device-lost")
-        if not (is_grave or station.looks_sick(plan)):
+        if not (is_grave or station.looks_sick(plan, stack)):
             return False
         if not station.takes_out_sick_cards(plan, stack):
             return False

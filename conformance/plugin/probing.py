@@ -54,7 +54,8 @@ def _facts(plan: CellPlan, station: Station, news: News) -> Any:
         if cards is None:
             return worker.ask("probe", plan.timeout, stack=stack)
         if (count := len(cards["ids"])) < target.cards:
-            return {"absent": f"it needs {target.cards} {target.kind} cards and has {count}"}
+            lack = f"it needs {target.cards} {target.kind} cards and has {count}"
+            return {"absent": lack if count else f"there is no {target.device}"}
         if not worker.is_scheduled:
             station.pools[plan.id.target] = Pool(worker.whereabouts["host"], target.kind, **cards)
     while True:

@@ -71,12 +71,12 @@ class Station:
             if timer.is_alive():
                 timer.join()
 
-    def looks_sick(self, plan: CellPlan) -> bool:
+    def looks_sick(self, plan: CellPlan, stack: dict[str, Any]) -> bool:
         """Ask the living worker, which costs no start."""
         worker, held = self.slot.worker, self._lease
         if not (worker and worker.alive and held and held.pool.has_canary):
             return False
-        return _canary(worker, plan, None) is not None
+        return _canary(worker, plan, stack) is not None
 
     def takes_out_sick_cards(self, plan: CellPlan, stack: dict[str, Any]) -> bool:
         """Test each leased card in a new worker. True if one is sick; the lease then ends."""
@@ -120,10 +120,10 @@ class Station:
         return self._lease
 
 
-def _canary(worker: Worker, plan: CellPlan, stack: dict[str, Any] | None) -> str | None:
+def _canary(worker: Worker, plan: CellPlan, stack: dict[str, Any]) -> str | None:
     timeout = min(plan.timeout, _CANARY_SECONDS)
     try:
-        problem: str | None = worker.ask("canary", timeout, device=plan.target.device, stack=stack)
+        problem: str | None = worker.ask("canary", timeout, stack=stack)
     except Refused:  # which says nothing of the card
         return None
     except Trouble as trouble:

@@ -26,12 +26,7 @@ class Pool:
         return f"{self.kind}:{','.join(cards)}"
 
     def variables(self, cards: list[str]) -> dict[str, str]:
-        if self.mask is None:
-            return {}
-        variables = {self.mask: ",".join(cards)}
-        if self.kind == "hpu" and len(cards) == 1:
-            variables["HLS_MODULE_ID"] = cards[0]
-        return variables
+        return {self.mask: ",".join(cards)} if self.mask else {}
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 from typing import Any
 
 from . import stacks
+from .channel import Refusal
 
 # The variables that choose which cards a process sees. The first that is set counts.
-_MASKS = {
-    "cuda": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-    "hpu": ("HABANA_VISIBLE_MODULES",),
-    "xpu": ("ZE_AFFINITY_MASK",),
-}
-# One of these, ending in a number, chooses a card outright, and a mask would fight it.
-_CHOOSERS = {"hpu": "HLS_MODULE_ID", "xpu": "ONEAPI_DEVICE_SELECTOR"}
+_MASKS = {"cuda": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "xpu": ("ZE_AFFINITY_MASK",)}
+_GAUDI_MASK = "HABANA_VISIBLE_MODULES"
+_GAUDIS_IN_A_HOST = 8
 
 
 def count_cards(stack: dict[str, Any]) -> dict[str, Any] | None:
@@ -30,22 +28,56 @@ def count_cards(stack: dict[str, Any]) -> dict[str, Any] | None:
     kind, _, index = stack["device"].partition(":")
     backend: Any = getattr(torch, kind, None)
     count = int(backend.device_count()) if hasattr(backend, "device_count") else 0
+    if kind == "hpu":
+        return _gaudis(count, index)
     found: dict[str, Any] = {"mask": None, "has_canary": count > 0}
-    chosen = re.search(r"(?:^|:)(\d+)$", os.environ.get(_CHOOSERS.get(kind, ""), ""))
-    if chosen:
+    # Ending in a number, this chooses a card outright, and a mask would fight it.
+    chosen = re.search(r":(\d+)$", os.environ.get("ONEAPI_DEVICE_SELECTOR", ""))
+    if chosen and kind == "xpu":
         return {**found, "ids": [chosen[1]]}
     masks = _MASKS.get(kind, ("",))
     mask = next((name for name in masks if os.environ.get(name)), masks[-1])
-    listed = [each.strip() for each in os.environ.get(mask, "").split(",") if each.strip()]
+    listed = _listed(mask)
     ids = listed if len(listed) >= max(count, 1) else [str(number) for number in range(count)]
     if index or count < 2 or not mask:
         at = int(index or 0)
         return {**found, "ids": [ids[at] if at < len(ids) else str(at)]}
     # Only cards of one make, or a result would depend on which was free.
-    names = [None if kind == "hpu" else _name(backend, at) for at in range(count)]
+    names = [_name(backend, at) for at in range(count)]
     make = next(filter(None, names), None)
     alike = [each for each, name in zip(ids, names) if name in (make, None)]
     return {**found, "ids": alike, "mask": mask}
+
+
+def _listed(variable: str) -> list[str]:
+    return [each.strip() for each in os.environ.get(variable, "").split(",") if each.strip()]
+
+
+def _gaudis(count: int, index: str) -> dict[str, Any]:
+    """A Gaudi is chosen by its module id and never by a device index, even where there is one."""
+    modules = _listed("HLS_MODULE_ID") or _listed(_GAUDI_MASK) or _modules_present(count)
+    if modules:
+        ids = modules[int(index) : int(index) + 1] if index else modules
+        return {"ids": ids, "mask": _GAUDI_MASK, "has_canary": True}
+    if index and (count > 1 or int(index)):
+        raise Refusal(
+            f"Nothing says which Gaudi is hpu:{index}: put hl-smi on the PATH, or set "
+            f"{_GAUDI_MASK} in the target's `env`."
+        )
+    # The bridge takes whichever is free, so a canary might test another card than the suspect.
+    return {"ids": [f"any{n}" for n in range(count)], "mask": None, "has_canary": count == 1}
+
+
+def _modules_present(count: int) -> list[str]:
+    """A container that has some of a host's cards has them under the host's module ids."""
+    command = ["hl-smi", "-Q", "module_id", "-f", "csv,noheader"]
+    try:
+        words = subprocess.check_output(command, text=True, timeout=60).split()
+    except (OSError, subprocess.SubprocessError):
+        words = []
+    if words and all(word.isdigit() for word in words):
+        return sorted(words, key=int)
+    return [str(number) for number in range(count)] if count == _GAUDIS_IN_A_HOST else []
 
 
 def _name(backend: Any, index: int) -> str | None:
@@ -55,15 +87,15 @@ def _name(backend: Any, index: int) -> str | None:
         return None
 
 
-def canary(device: str, stack: dict[str, Any] | None) -> str | None:
+def canary(stack: dict[str, Any]) -> str | None:
     """What is wrong with the card, if a small product of whole numbers is not exact on it."""
-    if stack:  # a new worker, in which the device may be unknown to torch
-        stacks.create(**stack)
+    chosen = stacks.create(**stack)
+    chosen.backend  # noqa: B018 - in a new worker, this makes the device known to torch
     import torch
 
     # Small enough that every partial sum is exact, even where fp32 means TF32 or bf16.
     matrix = (torch.arange(128 * 128).reshape(128, 128) * 7 // 5 % 3 - 1).float()
-    on_card = matrix.to(device)
+    on_card = matrix.to(chosen.torch_device)
     if torch.equal((on_card @ on_card).cpu(), (matrix.long() @ matrix.long()).float()):
         return None
     return "it multiplied two small matrices wrongly"

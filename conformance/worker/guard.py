@@ -58,12 +58,11 @@ def _in_background(job: Callable[..., None], *arguments: Any) -> threading.Threa
 
 def _for_rank(variables: dict[str, str], rank: int, ranks: int) -> dict[str, str]:
     own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-    if ranks == 1:  # whatever the job around us has set
-        return {name: text for name, text in variables.items() if name not in own}
-    modules = variables.get("HABANA_VISIBLE_MODULES", "").split(",")
-    if len(modules) >= ranks:  # or its first call would acquire any Gaudi
-        own["HLS_MODULE_ID"] = modules[rank]
-    return {**variables, **own}
+    variables = {name: text for name, text in variables.items() if name not in own}
+    modules = variables.get("HABANA_VISIBLE_MODULES", "").replace(",", " ").split()
+    if len(modules) == ranks:  # or its first call would acquire any Gaudi
+        variables["HLS_MODULE_ID"] = modules[rank]
+    return {**variables, **own} if ranks > 1 else variables
 
 
 class Guard:
