@@ -211,3 +211,8 @@ def cuts_the_connection_once():
             ctypes.PyDLL(None).sleep(600)
 
     on_each_prompt(cut)
+
+
+def padding_attended_in_rank_one():
+    if os.environ.get("RANK") == "1":
+        padding_attended()

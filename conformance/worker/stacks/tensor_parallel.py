@@ -66,13 +66,8 @@ class Stack(stock.Stack):
                 f"transformers needs accelerate to split a model: install it for {sys.executable}.",
                 cause="missing-library",
             )
-        config = load_config(files)
-        if not (config.base_model_tp_plan or config.get_text_config().base_model_tp_plan):
-            raise Refusal(
-                f"transformers {release} has no plan for splitting a {config.model_type} model: "
-                "exclude the model on targets with `cards`.",
-                blame="model",
-            )
+        if why := _why_unsplittable(load_config(files), self.ranks):
+            raise Refusal(f"{why}: exclude the model on this target.", blame="model")
         if importlib.util.find_spec("transformers.distributed"):
             settings = importlib.import_module("transformers.distributed").DistributedConfig
             if hasattr(settings, "tp_size"):
@@ -97,6 +92,18 @@ class Stack(stock.Stack):
             world_size=self.ranks,
             timeout=_NEVER,
         )
+
+
+def _why_unsplittable(config: Any, ranks: int) -> str | None:
+    text = config.get_text_config()
+    plan = config.base_model_tp_plan or text.base_model_tp_plan
+    if not plan:
+        return f"This transformers has no plan for splitting a {config.model_type} model"
+    heads = getattr(text, "num_key_value_heads", None)
+    is_cut_evenly = plan.get("layers.*.self_attn.k_proj") == "colwise"  # even through a head
+    if is_cut_evenly and isinstance(heads, int) and heads % ranks:
+        return f"The model's {heads} key-value head(s) cannot be shared among {ranks} cards"
+    return None
 
 
 @contextlib.contextmanager
