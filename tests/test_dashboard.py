@@ -275,28 +275,14 @@ def test_the_overview_of_a_bad_night_prints_on_one_page(page, tmp_path, labs):
     for lab in range(labs):
         for day in (1, 2):
             cases = [
-                case(pair[day - 1], f"m{at}", f"t{target}", cause=f"c{at}", message=f"{at} x" * 99)
-                for target in range(3)
+                case(pair[day - 1], f"m{at}", target, cause=f"c{at}", message=f"{at} x" * 99)
+                for target in (f"gaudi3-lazy-graphs-tp{cards}" for cards in (2, 4, 8))
                 for at, pair in enumerate(changes * 5)
             ]
             write_run(tmp_path, day, *cases, lab=f"lab{lab}", driver=f"{lab}.{day}")
     visit(page, report(tmp_path), "index.html")
     for paper in ("A4", "Letter"):
         assert len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) == 1
-
-
-def test_an_overview_whose_rows_wrap_prints_on_one_page(page, tmp_path):
-    changes = [("pass", "fail"), ("fail", "pass"), ("pass", "skip"), ("known", "known")]
-    for day in (1, 2):
-        cases = [
-            case(pair[day - 1], f"m{at}{kind}", f"gaudi3-lazy-tp8-{n}", reference_digest=str(day))
-            for n in range(20)
-            for kind in ("", "-mini")
-            for at, pair in enumerate(changes * 10)
-        ]
-        write_run(tmp_path, day, *cases, driver=str(day))
-    visit(page, report(tmp_path), "index.html")
-    assert len(re.findall(rb"/Type /Page\b", page.pdf(format="Letter"))) == 1
 
 
 def test_every_link_leads_to_a_file_of_the_site(site):
