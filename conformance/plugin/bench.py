@@ -45,7 +45,7 @@ class Bench:
             return previous
         if previous is not None:
             self._leave(previous, plan)
-        seat = Seat(plan, self._station, partial(self._library.trial, plan))
+        seat = Seat(plan, self._station, partial(self._trial, plan))
         self._cell = Cell(plan, reference_kinds, self._library, seat)
         self._unprepared, self._cell_has_moved = reference_kinds, False
         return self._cell
@@ -104,6 +104,12 @@ class Bench:
         if kinds is not None:
             with self._station.idle():
                 self._library.prepare(plan, kinds)
+
+    def _trial(self, plan: CellPlan) -> Trouble | None:
+        worker = self._station.slot.worker
+        if worker and worker.is_scheduled and plan.reference.launcher:
+            self._station.slot.close()  # the trial's job could wait for this one for ever
+        return self._library.trial(plan)
 
     def _fell_with_its_card(self, cell: Cell, outcome: Outcome) -> bool:
         """Whether the case deserves another try, on the sound card that is leased then."""

@@ -47,6 +47,11 @@ class Helpers:
             self._descriptions[environment] = description
         return self._descriptions[environment]
 
+    def wait(self, task: str) -> None:
+        """For another process, which may need our place in a queue in order to get on."""
+        self.leave_the_queue()
+        self.progress(task)
+
     def leave_the_queue(self) -> None:
         """An idle Slurm job holds what the next one is waiting for."""
         for slot in self._slots.values():

@@ -267,8 +267,7 @@ class Library:
             return False
         lock = lock_at(self._cache / "locks" / self.checkpoints.of_reference(cell).digest)
         task = f"waiting for the references of {cell.id.model}"
-        self._helpers.leave_the_queue()
-        self._claims.enter_context(holding(lock, partial(self._helpers.progress, task)))
+        self._claims.enter_context(holding(lock, partial(self._helpers.wait, task)))
         self._has_turn = True
         return True
 

@@ -50,7 +50,7 @@ class Miniatures:
                 folder = carried[0]
         if digest := self._sound_digest(folder):
             return folder, digest
-        waiting = partial(self._helpers.progress, f"waiting for the miniature {cell.id.model}")
+        waiting = partial(self._helpers.wait, f"waiting for the miniature {cell.id.model}")
         with holding(lock_at(self._cache / "locks" / folder.name), waiting):
             if not self._sound_digest(folder):
                 self._build(cell, builder, {**request, "files": files}, folder)

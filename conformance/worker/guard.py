@@ -73,6 +73,11 @@ class Guard:
         self.inboxes: list[queue.SimpleQueue[bytes]] = []
         self.endings: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
         self.heard = time.monotonic()
+        self.is_dismissed = False
+
+    def dismiss(self, *_: Any) -> None:
+        self.is_dismissed = True
+        self.endings.put(None)
 
     def start(self, order: dict[str, Any]) -> None:
         folder = order.get("folder") or self._unpack(order["sources"])
@@ -166,13 +171,15 @@ def _serve(guard: Guard, patience: float | None) -> None:
     guard.start(json.loads(base64.b64decode(sys.stdin.buffer.readline())))
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: guard.endings.put(None))
+            signal.signal(getattr(signal, name), guard.dismiss)
     _in_background(guard.listen)
     if patience:
         _in_background(guard.watch, patience)
     ending = guard.endings.get()
     guard.kill()
-    if ending is not None:
+    if ending is not None and ending[1] == -signal.SIGTERM:
+        time.sleep(1)  # a job that is cancelled gets it whole, in any order, and that is no crash
+    if ending is not None and not guard.is_dismissed:
         rank, status = ending
         deadline = time.monotonic() + 2
         for carrier in guard.carriers:  # the last words first

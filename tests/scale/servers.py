@@ -80,3 +80,54 @@ def sshd(folder):
             *(f"-o{option}" for option in options),
             f"{getpass.getuser()}@127.0.0.1",
         ]
+
+
+@contextlib.contextmanager
+def slurm(folder):
+    """A cluster of one node that runs one job at a time, with /dev/null for its GPU.
+
+    Yields the variables with which Slurm's commands reach it.
+    """
+    munged, controller = program("munged", "munge"), program("slurmctld", "slurmctld")
+    node, sinfo = program("slurmd", "slurmd"), program("sinfo", "slurm-client")
+    if os.geteuid() != 0:
+        pytest.skip("slurmd needs root")
+    key, host = folder / "key", socket.gethostname().partition(".")[0]
+    key.write_bytes(os.urandom(128))
+    key.chmod(0o600)
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/null\n")
+    (folder / "slurm.conf").write_text(f"""
+        ClusterName=test
+        SlurmctldHost={host}(127.0.0.1)
+        SlurmctldPort={free_port()}
+        SlurmdPort={free_port()}
+        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+        AuthInfo=socket={folder}/munge
+        StateSaveLocation={folder}/state
+        SlurmdSpoolDir={folder}/spool
+        SlurmctldPidFile={folder}/slurmctld.pid
+        SlurmdPidFile={folder}/slurmd.pid
+        ProctrackType=proctrack/linuxproc
+        MailProg=/bin/true
+        GresTypes=gpu
+        SelectType=select/cons_tres
+        SlurmdParameters=config_overrides
+        NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=1 Gres=gpu:1
+        PartitionName=all Nodes=node Default=YES
+    """)
+    variables = {"SLURM_CONF": str(folder / "slurm.conf")}
+    files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
+    munge = [munged, "--foreground", "--force", *(f"--{k}={folder / v}" for k, v in files.items())]
+
+    def is_idle():
+        state = subprocess.run([sinfo, "-ho", "%t"], env=variables, capture_output=True)
+        return state.stdout.strip() == b"idle"
+
+    with serving(munge, folder / "munged.log"):
+        wait_until((folder / "munge").exists)
+        with (
+            serving([controller, "-D"], folder / "slurmctld.log", **variables),
+            serving([node, "-D", "-N", "node"], folder / "slurmd.log", **variables),
+        ):
+            wait_until(is_idle)
+            yield variables

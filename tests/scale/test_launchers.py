@@ -10,7 +10,6 @@ import pytest
 
 from conformance import shipped
 from conformance.supervisor import link
-from conformance.supervisor.process import Environment, Worker
 from conformance.supervisor.trouble import Died, Refused
 from tests.running import MINI, planted_target, run_matrix
 from tests.scale import servers
@@ -33,22 +32,6 @@ def launcher(request):
         return request.getfixturevalue("ssh")
     servers.program("setsid", "util-linux")
     return LIKE_DOCKER
-
-
-@pytest.fixture
-def worker_behind(tmp_path):
-    workers = []
-
-    def start(launcher, torch_code=HEALTHY, python=None, **variables):
-        (tmp_path / "torch.py").write_text(torch_code)
-        (tmp_path / "transformers.py").write_text("__version__ = '2.0'")
-        variables["PYTHONPATH"] = str(tmp_path)
-        workers.append(Worker(Environment.of(python, variables, launcher)))
-        return workers[-1]
-
-    yield start
-    for worker in workers:
-        worker.stop()
 
 
 def test_variables_and_an_awkward_path_arrive_whole(worker_behind, launcher, tmp_path):

@@ -1,13 +1,10 @@
 """`cards = 2`: a real model over two CPU ranks, and ranks whose `import torch` misbehaves."""
 
-import os
-
 import pytest
 
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
 from conformance.supervisor import ranks
-from conformance.supervisor.process import Environment, Worker
 from conformance.supervisor.trouble import Died, Disagreed, Raised
 from tests.running import MINI, planted_target, run_matrix
 from tests.test_worker_process import HEALTHY, gone, pids_in
@@ -65,22 +62,6 @@ def test_a_target_that_cannot_split_says_so_when_the_matrix_is_read(tmp_path, ta
         read_matrix("m.toml", tmp_path, {})
 
 
-@pytest.fixture
-def worker_of(tmp_path):
-    workers = []
-
-    def start(count, torch_code, **variables):
-        (tmp_path / "torch.py").write_text(HEALTHY + torch_code)
-        (tmp_path / "transformers.py").write_text("__version__ = '2.0'")
-        variables = {**os.environ, "PYTHONPATH": str(tmp_path), **variables}
-        workers.append(Worker(Environment.of(None, variables, ranks=count)))
-        return workers[-1]
-
-    yield start
-    for worker in workers:
-        worker.stop()
-
-
 @pytest.mark.parametrize(
     ("fault", "trouble", "words"),
     [
@@ -88,7 +69,7 @@ def worker_of(tmp_path):
         ("raise ValueError('no link')", Raised, r"no link \(in rank 1\)"),
     ],
 )
-def test_one_ranks_end_is_the_end_of_all(worker_of, tmp_path, fault, trouble, words):
+def test_one_ranks_end_is_the_end_of_all(worker_behind, tmp_path, fault, trouble, words):
     code = f"""
 import ctypes, os, pathlib, time
 print("I am", os.environ["RANK"])
@@ -100,7 +81,7 @@ while not (pid.exists() and pid.read_text()):
     time.sleep(0.05)
 {fault}
 """
-    worker = worker_of(2, code)
+    worker = worker_behind([], code, ranks=2)
     with pytest.raises(trouble, match=words):
         worker.ask("describe_environment", 600)
     assert gone(pids_in(tmp_path / "pid"))
@@ -111,14 +92,15 @@ while not (pid.exists() and pid.read_text()):
     ("modules", "expected"), [("6,2", ["0 2 6", "1 2 2"]), ("6", ["None None 6"])]
 )
 def test_each_rank_has_its_own_card_whatever_the_job_around_says(
-    worker_of, tmp_path, modules, expected
+    worker_behind, tmp_path, modules, expected
 ):
     code = """
 import os
 said = " ".join(str(os.environ.get(name)) for name in ("RANK", "WORLD_SIZE", "HLS_MODULE_ID"))
 open(os.path.join(os.environ["PYTHONPATH"], "said"), "a").write(said + "\\n")
 """
-    worker = worker_of(len(expected), code, HABANA_VISIBLE_MODULES=modules, WORLD_SIZE="16")
+    around = {"HABANA_VISIBLE_MODULES": modules, "WORLD_SIZE": "16"}
+    worker = worker_behind([], HEALTHY + code, ranks=len(expected), **around)
     worker.ask("describe_environment", 60)
     assert sorted((tmp_path / "said").read_text().splitlines()) == expected
 
