@@ -40,4 +40,7 @@ def execute(options: argparse.Namespace) -> int:
         ours.append("--conformance-resume")
     if options.rerun_failed is not None:
         ours.append(f"--conformance-rerun-failed={options.rerun_failed}")
-    return int(pytest.main([*ours, *arguments]))
+    try:
+        return int(pytest.main([*ours, *arguments]))
+    except KeyboardInterrupt:  # before pytest looks for one, or while the dashboard is drawn
+        return int(pytest.ExitCode.INTERRUPTED)

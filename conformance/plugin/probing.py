@@ -13,13 +13,13 @@ from conformance.results.outcome import Outcome
 from conformance.results.secrets import Scrubber
 from conformance.supervisor import environments
 from conformance.supervisor.leases import Pool
-from conformance.supervisor.trouble import Trouble
+from conformance.supervisor.trouble import Died, Trouble
 
 
 def probe(plan: CellPlan, station: Station, news: News, scrubber: Scrubber) -> dict[str, Any]:
     """A note for the board: the target's `pool`, and why it is `absent` or its `error`."""
     try:
-        facts = _facts(plan, station, news)
+        facts = _facts_despite_one_crash(plan, station, news)
     except (Trouble, Outcome) as error:
         station.close()
         if isinstance(error, Trouble):
@@ -43,6 +43,17 @@ def obstacle_in(note: dict[str, Any], is_required: bool) -> Outcome | None:
         return Outcome(Verdict.SKIP, Stage.PROBE, f"Absent: {note['absent']}.")
     message = f"The target is required, but {note['absent']}."
     return Outcome(Verdict.ERROR, Stage.PROBE, message, "absent", "environment")
+
+
+def _facts_despite_one_crash(plan: CellPlan, station: Station, news: News) -> Any:
+    """Or one stroke of the out-of-memory killer would cost every case of the target."""
+    try:
+        return _facts(plan, station, news)
+    except Died as death:
+        if death.cause != "crash":
+            raise
+    station.close()
+    return _facts(plan, station, news)
 
 
 def _facts(plan: CellPlan, station: Station, news: News) -> Any:

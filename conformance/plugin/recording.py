@@ -1,9 +1,6 @@
 """The pytest hooks that record a run, in its one leading process, and say how it ended."""
 
-import signal
-import threading
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 from typing import Any
 
 import pytest
@@ -13,6 +10,7 @@ from conformance.matrix.cells import CellPlan, Matrix
 from conformance.plugin.ledger import Ledger
 from conformance.plugin.progress import Progress
 from conformance.plugin.running import new_library, reference_kinds
+from conformance.plugin.signals import interruptible
 from conformance.plugin.summary import print_summary
 from conformance.references.ahead import Ahead
 from conformance.references.library import Library, Served
@@ -75,10 +73,10 @@ class Recording:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        self._take_signals_as_interrupts()
-        self.begin()
         try:
-            return (yield)
+            with interruptible(self._config):
+                self.begin()
+                return (yield)
         finally:
             if self._ahead:
                 self._ahead.stop()
@@ -136,16 +134,3 @@ class Recording:
             cell = self._matrix.cells[name]
             if cell.target.kind != "cpu" and cell.id.target not in self._absent:
                 yield cell, kinds
-
-    def _take_signals_as_interrupts(self) -> None:
-        """Otherwise they end pytest with no summary and no dashboard."""
-        if threading.current_thread() is not threading.main_thread():
-            return
-        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", None)):
-            if number and (previous := signal.getsignal(number)) != signal.SIG_IGN:  # as by nohup
-                signal.signal(number, signal.default_int_handler)
-                self._config.add_cleanup(partial(_restore, number, previous))
-
-
-def _restore(number: int, handler: Any) -> None:
-    signal.signal(number, handler or signal.SIG_DFL)

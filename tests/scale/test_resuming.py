@@ -92,3 +92,26 @@ def test_a_full_disk_stops_the_run_with_every_finished_case(tmp_path):
     assert 0 < shown <= finished < len(kept.cases)
     assert kept.problems == []
     assert_each_case_once(run(tmp_path, "--resume"))
+
+
+def test_a_sigterm_while_the_run_is_ending_cuts_nothing_short(tmp_path):
+    write_matrix(tmp_path)
+    (tmp_path / "late.py").write_text(
+        "import pytest, signal\n"
+        "@pytest.hookimpl(tryfirst=True)\n"
+        "def pytest_sessionfinish(): signal.raise_signal(signal.SIGTERM)"
+    )
+    finished = run(tmp_path, "-p", "late")
+    assert finished.status == 1
+    assert (finished.folder / "dashboard" / "index.html").exists()
+
+
+def test_one_killed_probe_does_not_cost_the_target(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os\nif not os.path.exists(mark := {str(tmp_path / 'killed')!r}):\n"
+        "    os.mkdir(mark); os.kill(os.getpid(), 9)"
+    )
+    write_matrix(tmp_path, more="targets.card = { device = 'cuda:99', env.PYTHONPATH = '.' }")
+    finished = run(tmp_path, "-k", "m0-card-fp32")
+    assert (tmp_path / "killed").exists()
+    assert finished.case(check="load")["message"].startswith("Absent")
