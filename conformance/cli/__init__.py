@@ -7,18 +7,34 @@ inside `execute`. With `PASSES_ON = True`, unknown arguments reach it as `option
 import argparse
 import importlib
 import importlib.metadata
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 from conformance.matrix.names import suggestion
+
+if TYPE_CHECKING:
+    from conformance.matrix.cells import Matrix
 
 USAGE_ERROR = 4
 
 
 class UsageError(Exception):
     """Ends a command with exit code 4. The message has the next step."""
+
+
+def read_named(matrix: str) -> "Matrix":
+    """For a command that is not told which checks a lab has of its own."""
+    from conformance.matrix.layers import MatrixError
+    from conformance.matrix.read import read_matrix
+
+    try:
+        return read_matrix(matrix, Path.cwd(), os.environ, own_checks=None)
+    except MatrixError as error:
+        raise UsageError(str(error)) from None
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,11 +1,9 @@
 """`conformance references`: fill the store, with no device."""
 
 import argparse
-import os
 import signal
-from pathlib import Path
 
-from conformance.cli import UsageError
+from conformance.cli import read_named
 
 HELP = "fill the reference store, with no device"
 
@@ -19,14 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from conformance.matrix.layers import MatrixError
-    from conformance.matrix.read import read_matrix
     from conformance.references.filling import fill
 
-    try:
-        matrix = read_matrix(options.matrix, Path.cwd(), os.environ, own_checks=None)
-    except MatrixError as error:
-        raise UsageError(str(error)) from None
+    matrix = read_named(options.matrix)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return 0 if fill(matrix, _reference_kinds(), lambda line: print(line, flush=True)) else 1

@@ -18,6 +18,7 @@ _DOING = {
 }
 _MATCHED_CHARACTERS = 4000
 _LAST_WORDS = 1000
+_ONLY_RAISES = re.compile(r"Error$|^_?raise|^__[gs]etattr__$")  # its caller is at fault
 Trial = Callable[[], Trouble | None]  # runs the same model with stock transformers on the CPU
 
 
@@ -106,6 +107,8 @@ def _blame(frames: list[Frame], stock: str) -> str:
 
 def _at_fault(frames: list[Frame], blame: str | None) -> str | None:
     """The innermost line of the blamed code; else of the code that called torch; else any."""
+    if len(frames) > 1 and _ONLY_RAISES.search(frames[-1].function):
+        frames = frames[:-1]
     for wanted in ((blame,) if blame else (), ("model", "stack", "transformers")):
         for frame in reversed(frames):
             if frame.owner in wanted:

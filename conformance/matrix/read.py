@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,9 @@ def _expanded_text(text: str, key: Key, layers: Layers) -> str:
         case ("artifact",):
             return _absolute(layers.variables.expand(text).strip(), folder)
         case ("python",):
-            text = layers.variables.expand(text).strip()
+            written, text = text.strip(), layers.variables.expand(text).strip()
+            if written and not text:  # as "${GAUDI_PYTHON:-}" gives: the running one
+                return sys.executable
             return _absolute(text, folder) if os.path.dirname(text) else text
         case ("env", name) if name in PATH_VARIABLES:
             return absolute_entries(layers.variables.expand(text), folder)

@@ -127,6 +127,12 @@ class Target(Table):
         return None if self.stack in STACKS else read_own_stack(self.stack)
 
     @property
+    def stack_request(self) -> dict[str, Any]:
+        """What a worker makes its stack from."""
+        request = {"name": self.stack_name, "device": self.device, "options": self.options}
+        return {**request, "own": self.own_stack} if self.own_stack else request
+
+    @property
     def stack_variables(self) -> dict[str, str]:
         return self.facts.options.model_validate(self.options).variables()
 

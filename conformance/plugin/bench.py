@@ -12,7 +12,7 @@ from conformance.plugin.news import News
 from conformance.plugin.privacy import fit_to_keep
 from conformance.plugin.probing import obstacle_in, probe
 from conformance.plugin.rows import row
-from conformance.plugin.seat import Seat, stack_request
+from conformance.plugin.seat import Seat
 from conformance.plugin.station import Station
 from conformance.references.library import Library
 from conformance.results.case import Case, Stage, Verdict
@@ -113,7 +113,7 @@ class Bench:
 
     def _fell_with_its_card(self, cell: Cell, outcome: Outcome) -> bool:
         """Whether the case deserves another try, on the sound card that is leased then."""
-        plan, station, stack = cell.plan, self._station, stack_request(cell.plan.target)
+        plan, station, stack = cell.plan, self._station, cell.plan.target.stack_request
         if outcome.verdict is not Verdict.FAIL:
             return False
         is_grave = outcome.cause in ("crash", "hang", "device-lost")

@@ -6,7 +6,6 @@ from typing import Any
 from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
 from conformance.plugin.news import News
-from conformance.plugin.seat import stack_request
 from conformance.plugin.station import Station
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
@@ -57,7 +56,7 @@ def _facts_despite_one_crash(plan: CellPlan, station: Station, news: News) -> An
 
 
 def _facts(plan: CellPlan, station: Station, news: News) -> Any:
-    target, stack = plan.target, stack_request(plan.target)
+    target, stack = plan.target, plan.target.stack_request
     if target.kind != "cpu" and not target.facts.is_remote:
         # Describing a card may acquire it, so the cards are first counted, and one is leased.
         worker = station.slot.get(replace(environments.for_target(target), ranks=1))

@@ -6,17 +6,11 @@ from typing import Any
 
 from conformance.diagnosis.diagnose import Trial, diagnose
 from conformance.matrix.cells import CellPlan
-from conformance.matrix.schema import Target
 from conformance.plugin.station import Station
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor.process import Worker
 from conformance.supervisor.trouble import Died, Disagreed, Trouble
-
-
-def stack_request(target: Target) -> dict[str, Any]:
-    request = {"name": target.stack_name, "device": target.device, "options": target.options}
-    return {**request, "own": target.own_stack} if target.own_stack else request
 
 
 class Seat:
@@ -41,7 +35,7 @@ class Seat:
         return self._report
 
     def _load(self, files: dict[str, Any]) -> None:
-        stack, dtype = stack_request(self._plan.target), self._plan.id.dtype
+        stack, dtype = self._plan.target.stack_request, self._plan.id.dtype
         try:
             worker = self._station.worker(self._plan)
             self.second_hand, worker.has_loaded = worker.has_loaded, True

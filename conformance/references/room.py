@@ -15,6 +15,10 @@ _HEADROOM = 1.1  # over the weights, for activations
 _LARGE = 1 / 16  # of the host's memory; such models are loaded one at a time
 
 
+def bytes_needed(parameters: int) -> float:
+    return parameters * 4 * _HEADROOM
+
+
 @contextlib.contextmanager
 def room_for(cell: CellPlan, files: dict[str, Any], helpers: Helpers) -> Iterator[None]:
     """Room for the model in fp32 until the block ends. Raises Refused."""
@@ -24,7 +28,7 @@ def room_for(cell: CellPlan, files: dict[str, Any], helpers: Helpers) -> Iterato
         helpers.ask, environment, "", "memory_for", cell.reference_timeout, files=files
     )
     memory = measure()
-    needed = memory["parameters"] * 4 * _HEADROOM
+    needed = bytes_needed(memory["parameters"])
     with contextlib.ExitStack() as stack:
         if _LARGE * memory["total"] < needed <= memory["total"]:
             host = helpers.worker(environment).whereabouts["host"]

@@ -21,7 +21,7 @@ def count_cards(stack: dict[str, Any]) -> dict[str, Any] | None:
 
     Nothing here acquires a card, since no lease is held yet.
     """
-    if stacks.create(**stack).why_absent():
+    if stacks.lacks_its_package(stack["name"]) or stacks.create(**stack).why_absent():
         return None
     import torch
 

@@ -23,12 +23,14 @@ def _require_packages() -> None:
 
 def probe(stack: dict[str, Any]) -> dict[str, Any]:
     """Whether the device is there. Run in a throwaway process: asking may acquire a card."""
+    package = stacks.PACKAGES.get(stack["name"])
+    names = ("torch", "transformers", "numpy", package)
+    versions = {"python": platform.python_version(), **_versions(filter(None, names))}
+    if stacks.lacks_its_package(stack["name"]):
+        return {"absent": f"{package} is not installed", "versions": versions}
     _require_packages()
     chosen = stacks.create(**stack)
-    names = ("torch", "transformers", "numpy", chosen.package, *chosen.packages)
-    versions = {"python": platform.python_version(), **_versions(filter(None, names))}
-    if chosen.package and chosen.package not in versions:
-        return {"absent": f"{chosen.package} is not installed", "versions": versions}
+    versions.update(_versions(chosen.packages))
     if absent := chosen.why_absent():
         return {"absent": absent, "versions": versions}
     return {"versions": versions, "device_name": chosen.device_name(), "driver": chosen.driver()}
@@ -36,12 +38,14 @@ def probe(stack: dict[str, Any]) -> dict[str, Any]:
 
 def requirements(stack: dict[str, Any]) -> dict[str, Any]:
     """What the stack's packages ask for, and what is installed. It imports no vendor package."""
-    _require_packages()
-    chosen = stacks.create(**stack)
-    present = _versions(filter(None, ("transformers", chosen.package, *chosen.packages)))
-    asked = {name: importlib.metadata.requires(name) or [] for name in present}
-    if chosen.package in present:
-        asked[chosen.package] += chosen.pins()
+    asked: dict[str, list[str]] = {}
+    if not stacks.lacks_its_package(stack["name"]):
+        _require_packages()
+        chosen, package = stacks.create(**stack), stacks.PACKAGES.get(stack["name"])
+        present = _versions(filter(None, ("transformers", package, *chosen.packages)))
+        asked = {name: importlib.metadata.requires(name) or [] for name in present}
+        if package:
+            asked[package] += chosen.pins()
     names = {re.split(r"[^\w.-]", line)[0] for lines in asked.values() for line in lines}
     return {"asked": asked, "installed": _versions(names), "python": platform.python_version()}
 

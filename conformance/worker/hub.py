@@ -30,12 +30,12 @@ def fetch(repository: str, revision: str | None, weights: bool) -> str:
                 folder = _download(repository, revision, [])
             return folder
         except Exception as error:
-            if cached := _cached_by_transformers(repository, revision, weights):
+            if cached := cached_by_transformers(repository, revision, weights):
                 return cached
-            raise Refusal(_explain(error, repository, revision), "model-unavailable") from None
+            raise Refusal(explain(error, repository, revision), "model-unavailable") from None
 
 
-def _cached_by_transformers(repository: str, revision: str | None, weights: bool) -> str | None:
+def cached_by_transformers(repository: str, revision: str | None, weights: bool) -> str | None:
     """transformers fetches only the files it reads, and the Hub's client calls that incomplete."""
     config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
     if not isinstance(config, str):
@@ -56,7 +56,7 @@ def _download(repository: str, revision: str | None, unwanted: list[str]) -> str
     )
 
 
-def _explain(error: BaseException, repository: str, revision: str | None) -> str:
+def explain(error: BaseException, repository: str, revision: str | None) -> str:
     chain = [error]
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)

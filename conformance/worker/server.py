@@ -19,6 +19,7 @@ FREE_OPERATIONS = {
     "requirements": "environment",
     "describe_environment": "environment",
     "fetch": "hub",
+    "survey": "survey",
     "build_miniature": "miniatures.build",
     "tokenize": "tokenizing",
     "count_cards": "cards",

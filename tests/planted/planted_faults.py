@@ -1,6 +1,7 @@
 """Faults in torch, safetensors and tokenizers. None knows of transformers or of the suite."""
 
 import ctypes
+import importlib.util
 import itertools
 import os
 import signal
@@ -216,3 +217,51 @@ def cuts_the_connection_once():
 def padding_attended_in_rank_one():
     if os.environ.get("RANK") == "1":
         padding_attended()
+
+
+def _is_second_layer(module, seen):
+    """Stacks replace the layers' class, and keep these words in its name."""
+    if "DecoderLayer" not in type(module).__name__:
+        return False
+    return seen.setdefault(id(module), len(seen)) % 2 == 1
+
+
+def layer_skipped():
+    seen = {}
+
+    @wraps(torch.nn.Module, "__call__")
+    def _(original, module, *args, **kwargs):
+        output = original(module, *args, **kwargs)
+        if not _is_second_layer(module, seen):
+            return output
+        hidden = args[0] if args else kwargs["hidden_states"]
+        return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+
+
+def scales_doubled():
+    """The matrix is doubled on its way in, so every quantiser stores twice its scales."""
+
+    @wraps(torch.nn.Module, "eval")
+    def _(original, model):
+        for name, weight in model.named_parameters():
+            if name == "model.layers.1.mlp.down_proj.weight" and not vars(model).get("doubled"):
+                weight.data, model.doubled = weight.data * 2, True
+        return original(model)
+
+
+def position_off_by_one():
+    def shifted(inputs):
+        is_a_step = getattr(inputs.get("input_ids"), "shape", (0,))[-1] == 1
+        return {**inputs, "position_ids": inputs["position_ids"] + 1} if is_a_step else inputs
+
+    if importlib.util.find_spec("optimum"):
+        import openvino
+
+        @wraps(openvino.InferRequest, "start_async")
+        def _(original, request, inputs, **kwargs):
+            return original(request, shifted(inputs), **kwargs)
+
+    @wraps(torch.nn.Module, "__call__")
+    def _(original, module, *args, **kwargs):
+        is_outermost = "/generation/" in sys._getframe(2).f_code.co_filename
+        return original(module, *args, **(shifted(kwargs) if is_outermost else kwargs))

@@ -20,8 +20,7 @@ _DRIVER_FILES = {
 
 
 class Stack:
-    package: str | None = None  # the distribution without which the target is absent
-    packages: tuple[str, ...] = ("habana-torch-plugin",)  # also recorded, where installed
+    packages: tuple[str, ...] = ("habana-torch-plugin",)  # recorded too, where installed
     shows_weights = True  # as torch parameters
     shows_layers = True  # to forward hooks
 

@@ -8,7 +8,6 @@ from . import base
 
 
 class Stack(base.Stack):
-    package = "chatglm-cpp"
     packages = ()
 
     def engine(self, files: dict[str, Any]) -> Any:

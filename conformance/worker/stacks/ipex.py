@@ -12,9 +12,9 @@ from ..channel import Refusal
 from ..dtypes import DTYPES
 from ..matrices import Matrix, read_layer
 from ..rounding import ROW, Rounding
-from . import base
+from . import PACKAGES, base
 
-_NAME = "intel-extension-for-pytorch"
+_NAME = PACKAGES["ipex"]
 _FORMATS = {1: "int8", 2: "int4", 3: "int4", 4: "fp8"}  # WoqWeightDtype; the third is NF4
 _LOW_PRECISION_INT8, _SYMMETRIC = 3, 2  # of WoqLowpMode and WoqWeightQScheme
 
@@ -24,7 +24,6 @@ def _release(package: str) -> str:
 
 
 class Stack(base.Stack):
-    package = _NAME
     shows_layers = False  # a traced graph, or fused operators that call no layer
 
     def pins(self) -> list[str]:

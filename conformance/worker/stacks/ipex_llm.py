@@ -21,7 +21,6 @@ _ROUNDINGS = {
 
 
 class Stack(base.Stack):
-    package = "ipex-llm"
     packages = ("intel-extension-for-pytorch",)
 
     def pins(self) -> list[str]:

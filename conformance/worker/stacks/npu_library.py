@@ -19,7 +19,6 @@ def _has_an_npu() -> bool:
 
 
 class Stack(base.Stack):
-    package = "intel-npu-acceleration-library"
     packages = ("neural-compressor",)
 
     def __init__(self, device: str, options: dict[str, Any]) -> None:

@@ -18,7 +18,6 @@ _LARGEST_GROUP = 1 << 20  # a larger one means a whole row
 
 
 class Stack(base.Stack):
-    package = "optimum-intel"
     packages = ("openvino", "nncf", "optimum")
     shows_weights = shows_layers = False
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
 import torch
@@ -10,13 +12,13 @@ from . import base, stock
 
 
 class Stack(base.Stack):
-    package = "optimum-habana"
-
     def __init__(self, device: str, options: dict[str, Any]) -> None:
         super().__init__(device, options)
         self.shows_layers = options["mode"] != "compile" and not options["hpu_graphs"]
 
     def read(self, files: dict[str, Any], **arguments: Any) -> tuple[Any, list[str]]:
+        # At import it runs `pip list`, and raises IndexError if that is another Python's.
+        os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
         import habana_frameworks.torch.core  # noqa: F401 - optimum-habana needs it imported first
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 

@@ -13,8 +13,6 @@ _INT4_GROUP = 32
 
 
 class Stack(stock.Stack):
-    package = "torchao"
-
     def on_device(self, model: Any) -> Any:
         from torchao.quantization import quantize_
 

@@ -1,0 +1,1 @@
+"""Whether this machine can run a matrix, and if not, why."""

@@ -1,0 +1,62 @@
+"""Look for a matrix's models without downloading their weights."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from conformance.matrix.cells import CellPlan
+from conformance.references.checkpoints import has_other_source
+from conformance.references.room import bytes_needed
+from conformance.supervisor import environments
+from conformance.supervisor.process import Environment
+from conformance.supervisor.slot import Slot
+from conformance.supervisor.trouble import Trouble
+
+_LONGEST_WAIT = 120.0
+Wanted = tuple[str, str | None, str]  # a source, its revision and its subfolder
+
+
+@dataclass
+class Stock:
+    problems: dict[str, str] = field(default_factory=dict)  # by model
+    to_download: set[str] = field(default_factory=set)
+    # The bytes that a model's reference needs, and those that its host has free.
+    memory: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+
+def look_for_models(cells: list[CellPlan]) -> Stock:
+    stock = Stock()
+    # Each source with the models that need it, and whether it is their reference.
+    places: dict[Environment, dict[Wanted, set[tuple[str, bool]]]] = {}
+    for cell in {(cell.id.model, cell.id.target): cell for cell in cells}.values():
+        model, reference = cell.model, cell.reference
+        if model.source is None:
+            continue
+        own = (model.source, model.revision, str(model.load.get("subfolder", "")))
+        true = (reference.source or own[0], reference.revision, own[2])
+        for environment, wanted, is_reference in (
+            (environments.for_files(cell.target), own, False),
+            (environments.for_reference(cell), true if has_other_source(cell) else own, True),
+        ):
+            users = places.setdefault(environment, {}).setdefault(wanted, set())
+            users.add((cell.id.model, is_reference and not model.is_miniature))
+    for environment, sources in places.items():
+        _look(environment, sources, stock)
+    return stock
+
+
+def _look(
+    environment: Environment, sources: dict[Wanted, set[tuple[str, bool]]], stock: Stock
+) -> None:
+    try:
+        with contextlib.closing(Slot()) as slot:
+            survey = slot.get(environment).ask("survey", _LONGEST_WAIT, sources=list(sources))
+    except Trouble as trouble:
+        survey = {"models": [{"problem": f"It cannot be looked for: {trouble}"}] * len(sources)}
+    for users, found in zip(sources.values(), survey["models"], strict=True):
+        for name, is_reference in users:
+            if "problem" in found:
+                stock.problems[name] = found["problem"]
+            elif is_reference:
+                stock.memory[name] = bytes_needed(found["parameters"]), survey["free"]
+                if not found["is_here"]:
+                    stock.to_download.add(name)

@@ -1,0 +1,94 @@
+"""What the doctor prints."""
+
+from collections.abc import Callable, Iterator
+
+from conformance.doctor.models import Stock, look_for_models
+from conformance.doctor.targets import Health, examine
+from conformance.matrix import names
+from conformance.matrix.cells import CellPlan, Matrix
+from conformance.matrix.schema import Target
+from conformance.results.text import printable
+
+
+def consult(matrix: Matrix, show: Callable[[str], None]) -> bool:
+    """Whether a run would reach a device, with nothing in its way."""
+
+    def say(lines: Iterator[str]) -> None:
+        for line in lines:
+            show(printable(matrix.scrubber.text(line)).replace("\n", " "))
+
+    targets = matrix.document.targets
+    healths = examine(targets)
+    for name, health in healths.items():
+        say(_of_target(name, targets[name], health))
+    present = [cell for cell in matrix.cells.values() if healths[cell.id.target].is_present]
+    stock = look_for_models(present or list(matrix.cells.values()))
+    say(_of_matrix(matrix, present, stock))
+
+    obstacles = [
+        f"target {name}"
+        for name, health in healths.items()
+        if health.error or (targets[name].required and not health.is_present)
+    ]
+    too_large = [name for name, (needed, free) in stock.memory.items() if needed > free]
+    obstacles += [f"model {name}" for name in (*stock.problems, *too_large)]
+    if not present:
+        obstacles.append("no target is present")
+    show(f"\nNot ready: {', '.join(obstacles)}." if obstacles else "\nReady to run.")
+    return not obstacles
+
+
+def _of_target(name: str, target: Target, health: Health) -> Iterator[str]:
+    facts = health.facts
+    if health.error:
+        state = f"ERROR: {health.error}"
+    elif health.is_present:
+        state = "present"
+    else:
+        state = f"{'REQUIRED, but ' if target.required else ''}absent: {facts['absent']}"
+    yield f"{name} ({target.stack_name} on {target.device}): {state}"
+    cards = f"{len(health.cards)} ({', '.join(health.cards)})" if health.cards else None
+    versions = ", ".join(" ".join(pair) for pair in facts.get("versions", {}).items())
+    is_plainly_absent = str(facts.get("absent")).endswith("is not installed")
+    for label, value in (
+        ("device", facts.get("device_name")),
+        ("cards", cards),
+        ("driver", facts.get("driver")),
+        ("packages", None if is_plainly_absent else versions),
+        *(("conflict", conflict) for conflict in health.conflicts),
+        ("next", health.next_step),
+    ):
+        if value:
+            yield f"  {label:<9}{value}"
+
+
+def _of_matrix(matrix: Matrix, present: list[CellPlan], stock: Stock) -> Iterator[str]:
+    checks = matrix.document.checks
+    total = sum(cell.has_case(check) for cell in matrix.cells.values() for check in checks)
+    to_run = sum(
+        cell.has_case(check) and not cell.why_excluded(check)
+        for cell in present
+        for check in checks
+    )
+    yield ""
+    yield f"{matrix.file.name}: {total:,} cases, of which {to_run:,} would run here"
+    if own := [check for check in checks if check not in names.CHECKS]:
+        yield f"  checks   {', '.join(own)} must come from test files of your own"
+    for name, problem in stock.problems.items():
+        yield f"  MISSING  {name}: {problem}"
+    if stock.to_download:
+        yield f"  download {', '.join(sorted(stock.to_download))}, on the first run"
+    sized = {name: sizes for name, sizes in stock.memory.items() if sizes[0]}
+    if sized:
+        name = max(sized, key=sized.__getitem__)
+        needed, free = sized[name]
+        yield (
+            f"  memory   the largest reference, {name}, needs {needed / 1e9:,.1f} GB; "
+            f"its host has {free / 1e9:,.1f} GB free"
+        )
+        if needed > free:
+            yield "  next     Run `conformance references` on a larger host, or use a miniature."
+    elif not stock.memory and not stock.problems:
+        yield "  memory   under 1.1 GB for a reference, as all models are miniatures"
+    if unsized := sorted(set(stock.memory) - set(sized)):
+        yield f"  memory   not known for {', '.join(unsized)}"

@@ -1,0 +1,104 @@
+"""Examine each target in a throwaway worker."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from conformance.diagnosis.diagnose import diagnose
+from conformance.diagnosis.rules import advice_for
+from conformance.matrix.schema import Target
+from conformance.results.case import Stage, Verdict
+from conformance.supervisor import environments
+from conformance.supervisor.slot import Slot
+from conformance.supervisor.trouble import Refused, Trouble
+
+_AT_ONCE = 8
+_LONGEST_WAIT = 120.0
+
+
+@dataclass
+class Health:
+    facts: dict[str, Any] = field(default_factory=dict)  # as the probe gives them
+    cards: list[str] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
+    error: str | None = None
+    next_step: str | None = None
+
+    @property
+    def is_present(self) -> bool:
+        return not (self.error or self.facts.get("absent"))
+
+
+def examine(targets: dict[str, Target]) -> dict[str, Health]:
+    """Those of one kind of card go one after another: a Gaudi serves one process at a time."""
+    queues: dict[str, list[str]] = {}
+    for name, target in targets.items():
+        queues.setdefault(f"cpu {name}" if target.kind == "cpu" else target.kind, []).append(name)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        done = pool.map(lambda names: {n: _health(targets[n]) for n in names}, queues.values())
+        found = {name: health for part in done for name, health in part.items()}
+    return {name: found[name] for name in targets}
+
+
+def _health(target: Target) -> Health:
+    health, timeout = Health(), min(target.timeout or _LONGEST_WAIT, _LONGEST_WAIT)
+    with contextlib.closing(Slot()) as slot:
+
+        def ask(operation: str) -> Any:
+            worker = slot.get(replace(environments.for_target(target), ranks=1))
+            return worker.ask(operation, timeout, stack=target.stack_request)
+
+        try:
+            health.conflicts = conflicts(**ask("requirements"))
+            if target.kind != "cpu" and not target.facts.is_remote:
+                health.cards = (ask("count_cards") or {}).get("ids", [])
+            health.facts = ask("probe")
+        except Trouble as trouble:
+            outcome = diagnose(trouble, Stage.PROBE, Verdict.ERROR, target.kind)
+            health.error = outcome.message
+            if not isinstance(trouble, Refused):  # whose message has the next step
+                health.next_step = outcome.advice or advice_for(outcome.cause)
+            return health
+    if 0 < len(health.cards) < target.cards:
+        health.facts["absent"] = f"it needs {target.cards} cards and has {len(health.cards)}"
+    health.next_step = _next_step(target, health)
+    return health
+
+
+def conflicts(asked: dict[str, list[str]], installed: dict[str, str], python: str) -> list[str]:
+    versions = {canonicalize_name(name): version for name, version in installed.items()}
+    short = ".".join(python.split(".")[:2])
+    context = {"extra": "", "python_version": short, "python_full_version": python}
+    found = []
+    for package, lines in asked.items():
+        for line in lines:
+            with contextlib.suppress(InvalidRequirement):
+                needed = Requirement(line)
+                version = versions.get(canonicalize_name(needed.name))
+                applies = version and (not needed.marker or needed.marker.evaluate(context))
+                if applies and not needed.specifier.contains(str(version), prereleases=True):
+                    found.append(f"{package} needs {needed.name}{needed.specifier}, not {version}")
+    return list(dict.fromkeys(found))
+
+
+def _next_step(target: Target, health: Health) -> str | None:
+    absent = health.facts.get("absent")
+    if not absent:
+        return "Install the releases that it needs." if health.conflicts else None
+    if target.facts.is_remote:
+        return "Start the server, or correct `options.url`."
+    if target.own_stack:
+        return "Provide what the stack asks for."
+    if "habana_frameworks" in absent:
+        return "Run in Gaudi's own environment, or name it in the target's `python` or `launcher`."
+    if absent.endswith("is not installed"):
+        return (
+            f"Install llm-conformance[{target.stack}] in its own environment; name it in `python`."
+        )
+    if target.stack == "openvino":
+        return "Install the device's driver, and check that this user may open the device."
+    return f"Install the driver and a build of torch for {target.kind}, or name one in `python`."
