@@ -38,7 +38,7 @@ def diagnose(
         text=" ".join(trouble.message[:_MATCHED_CHARACTERS].split()),
         warning=before_the_traceback(trouble.log),
         frames="\n".join(f"{frame.owner} {frame}" for frame in frames),
-        innermost=f"{_owner(frames)} {_at_fault(frames, None)}",
+        innermost=f"{_owner(frames)} {line_at_fault(frames, None)}",
         stage=stage.value,
         device="cpu" if stage is Stage.REFERENCE else device,
         stock=stock,
@@ -53,7 +53,7 @@ def diagnose(
         blame,
         trouble.log,
         rule.advice if rule else None,
-        _at_fault(frames, blame),
+        line_at_fault(frames, blame),
     )
 
 
@@ -74,7 +74,7 @@ def _of_a_death(death: Died, stage: Stage, verdict: Verdict, frames: list[Frame]
     blame = (rule and rule.blame) or ("stack" if _owner(frames) == "stack" else "unknown")
     cause, advice = (rule.cause, rule.advice) if rule else (death.cause, None)
     return Outcome(
-        verdict, stage, message, cause, blame, death.log, advice, _at_fault(frames, None)
+        verdict, stage, message, cause, blame, death.log, advice, line_at_fault(frames, None)
     )
 
 
@@ -105,7 +105,7 @@ def _blame(frames: list[Frame], stock: str) -> str:
     return _owner(frames) or "unknown"
 
 
-def _at_fault(frames: list[Frame], blame: str | None) -> str | None:
+def line_at_fault(frames: list[Frame], blame: str | None) -> str | None:
     """The innermost line of the blamed code; else of the code that called torch; else any."""
     if len(frames) > 1 and _ONLY_RAISES.search(frames[-1].function):
         frames = frames[:-1]

@@ -35,7 +35,8 @@ class Frame(NamedTuple):
         return None
 
     def __str__(self) -> str:
-        where = f"{self.file}:{self.line} in {self.function}"
+        file = self.file.rpartition("/")[2] if self.owner == "model" else self.file  # or digests
+        where = f"{file}:{self.line} in {self.function}"
         return f"{where}: {self.code}" if self.code else where
 
 

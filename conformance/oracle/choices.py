@@ -70,5 +70,5 @@ def _judged(expected: Expected, observed: Observed) -> Finding:
             forced = observed.evidence == "tokens"
             shown = Exhibit.of(expected, expected.tokens, observed.tokens, forced=forced)
             text = None if expected.private else observed.text
-            return replace(objection, exhibit=replace(shown, text=text))
+            return replace(objection, exhibit=replace(shown, text=text, step=step))
     return Finding(tolerance_used=choices.used)

@@ -94,6 +94,7 @@ class Exhibit:
     limits: Floats | None = None
     median_limit: float | None = None
     text: str | None = None  # the device's, where it gave no tokens
+    step: int | None = None  # the first wrong choice, where there are no scores
 
     @classmethod
     def of(

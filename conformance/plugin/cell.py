@@ -6,7 +6,8 @@ docs/extending.md lists the part that a lab's own checks may rely on.
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from conformance.diagnosis.diagnose import diagnose, suspect
+from conformance.diagnosis.diagnose import diagnose, line_at_fault, suspect
+from conformance.diagnosis.frames import frames_in
 from conformance.matrix.cells import CellPlan
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.placement import Placement, judge_placement
@@ -159,8 +160,11 @@ class Cell:
             notes.tolerance_used = finding.tolerance_used
             blame = finding.blame or suspect(finding.cause)
             log = self.seat.log()
+            line = line_at_fault(frames_in(log), blame) if stage is Stage.TOKENIZE else None
             notes.detail = detail_of(finding.exhibit, self.seat) if finding.exhibit else None
-            raise Outcome(Verdict.FAIL, stage, finding.problem, finding.cause, blame, log)
+            raise Outcome(
+                Verdict.FAIL, stage, finding.problem, finding.cause, blame, log, None, line
+            )
         if finding.tolerance_used is not None:
             notes.tolerance_used = max(notes.tolerance_used or 0.0, finding.tolerance_used)
 

@@ -17,7 +17,7 @@ _FREE_TO_CHANGE = ("timeout", "launcher", "required", "known", "extends", "lab")
 def new_header(matrix: Matrix, planned: list[CaseId]) -> Header:
     """Sources, options and variables are recorded as they are written, unexpanded."""
     document, written, scrubber = matrix.document, matrix.as_written, matrix.scrubber
-    models, targets = {}, {}
+    models, targets, is_shipped = {}, {}, matrix.file.parent == shipped.MATRICES
     for name in dict.fromkeys(case.model for case in planned):
         model = written["models"][name]
         models[name] = ModelRecord(
@@ -35,7 +35,8 @@ def new_header(matrix: Matrix, planned: list[CaseId]) -> Header:
         run_id=new_run_id(),
         lab=scrubber.text(document.lab),
         started=now(),
-        matrix=matrix.file.stem if matrix.file.parent == shipped.MATRICES else matrix.file.name,
+        matrix=matrix.file.stem if is_shipped else matrix.file.name,
+        matrix_file=None if is_shipped else scrubber.text(str(matrix.file)),
         models=models,
         targets=targets,
         settings_digest=settings_digest(matrix),

@@ -8,6 +8,7 @@ from conformance.matrix.cells import CellPlan
 from conformance.results.outcome import Outcome
 
 _RAISED = re.compile(r"[\w ]+ raised \w+")
+_MODULE = re.compile(r"^Running module: .*", re.M)
 _WITHHELD = "The log is withheld, as a prompt is private."
 _OUR_OWN_WORDS = ("crash", "hang", "flood", "connection-lost", "no-reference", None)
 
@@ -27,6 +28,6 @@ def fit_to_keep(log: str, plan: CellPlan) -> str:
 
 
 def only_frames(log: str | None) -> str:
-    """They show code, and no values."""
-    frames = frames_in(log or "")
-    return "\n".join([_WITHHELD, *map(str, frames)])
+    """They and the running module show code and shapes, and no values."""
+    frames, modules = frames_in(log or ""), _MODULE.findall(log or "")
+    return "\n".join([_WITHHELD, *map(str, frames), *modules[-1:]])

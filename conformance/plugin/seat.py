@@ -72,6 +72,12 @@ class Seat:
                 self.give_up(outcome)
             raise outcome from None
 
+    def run_script(self, source: str, variables: dict[str, str]) -> Any:
+        """Beside a new worker, as the old one may hold the card. Raises Trouble."""
+        self.start_afresh(0)
+        worker = self._station.worker(self._plan)
+        return worker.ask("run_script", self._plan.timeout, source=source, variables=variables)
+
     def give_up(self, outcome: Outcome) -> None:
         message = f"Not tried, after an earlier check of this cell: {outcome.message}"
         self._ended = self._ended or replace(outcome, message=message)

@@ -123,6 +123,13 @@ class Library:
             self._take_turn(cell)
             yield ask
 
+    def run_script(self, cell: CellPlan, source: str) -> Any:
+        """In the reference's Python, with no device."""
+        environment, timeout = environments.for_reference(cell), cell.reference_timeout
+        return self._helpers.ask(
+            environment, "", "run_script", timeout, source=source, variables={}
+        )
+
     def close(self) -> None:
         self._helpers.close()
 

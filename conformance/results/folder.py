@@ -48,6 +48,7 @@ class Header(BaseModel):
     started: AwareDatetime
     finished: AwareDatetime | None = None
     matrix: str = ""
+    matrix_file: str | None = None  # where it lay, unless it is a shipped one
     models: dict[str, ModelRecord] = {}
     targets: dict[str, TargetRecord] = {}
     settings_digest: str | None = None  # of what a resumed run must have in common with it

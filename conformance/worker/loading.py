@@ -65,7 +65,11 @@ class Loaded:
         return next(name for name, module in self.model.named_modules() if module is head)
 
     def report(self) -> dict[str, Any]:
-        return {"missing": self.missing, "parameters": self.parameters}
+        return {
+            "missing": self.missing,
+            "parameters": self.parameters,
+            "shows_layers": self.stack.shows_layers,
+        }
 
     def tensor(self, rows: list[list[int]]) -> torch.Tensor:
         return torch.tensor(rows, dtype=torch.long).to(self.model.device)

@@ -19,6 +19,9 @@ FREE_OPERATIONS = {
     "requirements": "environment",
     "describe_environment": "environment",
     "fetch": "hub",
+    "read_activations": "activations",
+    "write_activations": "activations",
+    "run_script": "scripts",
     "survey": "survey",
     "build_miniature": "miniatures.build",
     "tokenize": "tokenizing",
@@ -53,7 +56,11 @@ MODEL_OPERATIONS = {
     "true_long_continuations": "boundaries",
     "true_chat": "chat",
     "true_beams": "beams",
+    "true_after": "truth",
     "control": "truth",
+    "record_activations": "activations",
+    "replay_activations": "activations",
+    "announce_modules": "modules",
 }
 
 
@@ -89,18 +96,20 @@ class _Server:
             stack.release()
 
 
-def _describe(error: BaseException) -> dict[str, Any]:
+def _describe(error: BaseException, loaded: Any) -> dict[str, Any]:
     if isinstance(error, channel.Refusal):
         return {"refusal": {"message": str(error), "cause": error.cause, "blame": error.blame}}
     report = traceback.TracebackException.from_exception(error)
     ours = os.path.dirname(__file__)
     theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     report.stack = traceback.StackSummary.from_list(theirs or report.stack[-1:])
+    model = getattr(loaded, "model", None)
+    module = "" if model is None else _function("modules", "failing_module")(model, error)
     return {
         "exception": {
             "type": type(error).__name__,
             "text": str(error)[:20_000],
-            "traceback": "".join(report.format())[-20_000:],
+            "traceback": "".join(report.format())[-20_000:] + module,
         }
     }
 
@@ -130,5 +139,5 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             reply({"result": server.perform(request["operation"], request["arguments"])})
         except Exception as error:
             sys.stderr.flush()
-            reply(_describe(error))
+            reply(_describe(error, server.loaded))
         faulthandler.cancel_dump_traceback_later()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from typing import Any
 
 from .pretrained import load_tokenizer
@@ -64,6 +65,7 @@ def _first_broken_habit(tokenizer: Any) -> str | None:
             if not holds(tokenizer):
                 return f"Scripts expect that {habit}, but here that is not so."
         except Exception as error:
+            traceback.print_exc()  # for the line at fault
             return f"Scripts expect that {habit}, but it raises {type(error).__name__}: {error}"
     return None
 

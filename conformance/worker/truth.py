@@ -144,6 +144,10 @@ def true_continuations(loaded: Loaded, prompts: dict[str, str], steps: int) -> d
     return {"paths": paths, "eos": loaded.eos_ids, "rope_switch": rope_switch(loaded)}
 
 
+def true_after(loaded: Loaded, prompts: dict[str, list[int]], steps: int) -> dict[str, Any]:
+    return {"paths": [greedy_path(loaded, name, ids, steps) for name, ids in prompts.items()]}
+
+
 def complete(loaded: Loaded, text: str, max_new_tokens: int) -> str:
     prompt = encode(loaded, text, max_new_tokens)
     sequence = generate(loaded, prompt, max_new_tokens=max_new_tokens)

@@ -265,3 +265,29 @@ def position_off_by_one():
     def _(original, module, *args, **kwargs):
         is_outermost = "/generation/" in sys._getframe(2).f_code.co_filename
         return original(module, *args, **(shifted(kwargs) if is_outermost else kwargs))
+
+
+def in_one_module(change):
+    """`change(output)` replaces what the module that PLANTED_MODULE names gives."""
+
+    @wraps(torch.nn.Module, "to")
+    def _(original, model, *args, **kwargs):
+        if module := dict(model.named_modules()).get(os.environ["PLANTED_MODULE"]):
+            wraps(module, "forward")(lambda forward, *a, **k: change(forward(*a, **k)))
+        return original(model, *args, **kwargs)
+
+
+def module_skewed():
+    in_one_module(lambda output: output * 1.3)
+
+
+def module_skewed_in_decoding():
+    in_one_module(lambda output: output * 1.3 if output.shape[1] == 1 else output)
+
+
+def module_raises():
+    in_one_module(lambda output: output.view(7, -1, 11))
+
+
+def module_segfaults():
+    in_one_module(lambda output: os.kill(os.getpid(), signal.SIGSEGV))

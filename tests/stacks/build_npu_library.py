@@ -31,8 +31,9 @@ def main():
         )
         library.parent.mkdir(exist_ok=True)
         (runtime,) = (openvino / "libs").glob("libopenvino.so*")
+        shutil.copytree(openvino / "libs", library.parent, dirs_exist_ok=True)
         (library.parent / "libopenvino.so").unlink(missing_ok=True)
-        (library.parent / "libopenvino.so").symlink_to(runtime)
+        (library.parent / "libopenvino.so").symlink_to(runtime.name)
         command = ["g++", "-std=c++14", "-O1", "-shared", "-fPIC", "-march=native"]
         command += ["-D_GLIBCXX_USE_CXX11_ABI=0"]  # as the manylinux wheel was built
         command += [f"-I{source / 'include'}", f"-I{openvino / 'include'}"]

@@ -32,7 +32,8 @@ class Server(Engine):
         self._evidence, self._why = self._strongest_evidence()
 
     def report(self) -> dict[str, Any]:
-        return {**super().report(), "summary": f"The server answers, {self._why}."}
+        summary = f"The server answers, {self._why}."
+        return {**super().report(), "summary": summary, "asking": self._asking}
 
     def _only_model(self) -> str:
         try:

@@ -1,0 +1,59 @@
+"""The values of the script that asks a server or chatglm-cpp."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from conformance import shipped
+from conformance.explain.inquiry import Findings
+from conformance.oracle.tolerance import MEDIAN_FACTOR, tolerance
+from conformance.oracle.trace import Expected, Floats
+from conformance.plugin.cell import Cell
+
+_STEPS, _SCORES = 8, 5
+_GGML = {"fp16": "f16", "int8": "q8_0"}
+
+
+def candidates(cell: Cell, found: Findings) -> Iterator[dict[str, Any]]:
+    """None for a private prompt, as an engine has no miniature on which another could stand in."""
+    plan, wrong, step = cell.plan, found.wrong, found.step
+    values = {
+        "stack": plan.target.stack,
+        "options": plan.target.options,
+        "source": plan.model.artifact or plan.model.source,
+        "ggml_type": _GGML.get(plan.id.dtype, "q4_0"),
+        "subject": "the model itself",
+    }
+    if wrong is None:
+        yield {**values, "text": shipped.fixture("prompts")["sample"]["text"]}
+        return
+    path, exhibit = wrong.path, wrong.finding.exhibit
+    if path.private or exhibit is None or step is None:
+        return
+    evidence = wrong.finding.evidence or "logits"
+    values.update(evidence=evidence, prompt=path.prompt, forced=path.tokens[:step], budget=1)
+    if exhibit.errors is not None:
+        yield {**values, **_of_scores(path, exhibit.errors), "asking": cell.load()["asking"]}
+        return
+    logits = path.trace.logits[step]
+    ties = path.watched[step][logits[0] - logits <= tolerance(path).near_tie].tolist()
+    if plan.target.stack == "openai":
+        before = path.tokens[:step] if evidence == "text" else []
+        texts = cell.run("spell", sequences=[[*before, token] for token in ties])
+        ties = [text.replace("\ufffd", "").strip() for text in texts]
+        if evidence == "text":
+            values.update(text=cell.run("text_of", prompt=path.prompt), budget=step + 1)
+    yield {**values, "expected": ties}
+
+
+def _of_scores(path: Expected, errors: Floats) -> dict[str, Any]:
+    """At the worst steps. Scores are compared by rank, since servers spell tokens in many ways."""
+    steps = sorted(np.argsort(-np.nan_to_num(errors, nan=np.inf))[:_STEPS].tolist())
+    truth = path.trace.logits[steps, :_SCORES].astype(float)
+    limit = tolerance(path).median
+    if path.control is not None:
+        rounding = path.control.logits[steps, :_SCORES] - truth
+        limit = max(limit, MEDIAN_FACTOR * float(np.sqrt(rounding.var(axis=1).mean())))
+    expected = dict(zip(steps, truth.round(5).tolist(), strict=True))
+    return {"forced": path.tokens, "expected": expected, "limit": f"{limit:.3g}"}

@@ -1,0 +1,120 @@
+"""The values of the script that runs a torch model, or a graph exported from one."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from conformance.explain.inquiry import Findings
+from conformance.plugin.cell import Cell
+from conformance.references.library import Library
+from conformance.references.questions import STEPS
+from conformance.supervisor.trouble import Trouble
+
+WINDOW = 8  # steps whose scores the script holds
+_TORCH = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_OPENVINO = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+_NOT_SETTINGS = ("model_type", "transformers_version", "dtype", "torch_dtype", "auto_map")
+_CALLS = {"repeat": 9, "soak": 150}
+Values = dict[str, Any]
+
+
+def candidates(cell: Cell, library: Library, found: Findings, check: str) -> Iterator[Values]:
+    """On a miniature, and then on the model itself."""
+    plan, model, wrong = cell.plan, cell.plan.model, found.wrong
+    # With an exception, as many calls as the cell had had, and a prompt of the usual length.
+    length = len(wrong.path.prompt) if wrong else max(plan.lengths) + 40 if check == "long" else 40
+    steps = STEPS if wrong is None or found.step is None else min(STEPS, found.step + WINDOW)
+    values = {
+        **_of_target(cell),
+        "prompt": f"[4 + 37 * at % 250 for at in range({length})]",
+        "forced": f"[4 + 59 * at % 250 for at in range({steps})]",
+        "pads": max(len(p.prompt) for p in wrong.batch) - length if wrong else 0,
+        "calls": _CALLS.get(check, 1) if wrong else max(1, len(cell.seat.requests)),
+    }
+    if not model.artifact and (config := _small_config(cell, library)):
+        yield {**values, "config": config, "subject": "a miniature with seeded weights"}
+    if not model.is_miniature:
+        if wrong and not wrong.path.private:
+            values.update(prompt=wrong.path.prompt, forced=wrong.path.tokens[:steps])
+        if model.revision:
+            values["load_arguments"] += f", revision={model.revision!r}"
+        source = model.artifact or model.source
+        yield {**values, "source": source, "subject": "the model itself"}
+
+
+def on_stock(values: Values, cell: Cell, is_control: bool) -> Values:
+    """The same script for stock transformers on the CPU: the truth, or the control."""
+    scheme = cell.truths.scheme
+    return {
+        **values,
+        "source": cell.plan.reference.source or cell.plan.model.source,
+        "stack": "torch",
+        "device": "cpu",
+        "options": {},
+        "calls": 1,
+        "use_cache": is_control,
+        "dtype": values["dtype"] if is_control else "float32",
+        "rounding": scheme if is_control else None,
+    }
+
+
+def _of_target(cell: Cell) -> Values:
+    plan, target, scheme = cell.plan, cell.plan.target, cell.truths.scheme
+    model, options = plan.model, target.options
+    compute = scheme.compute if scheme else plan.id.dtype if plan.id.dtype in _TORCH else "fp32"
+    trust = ", trust_remote_code=True" if model.trust_remote_code else ""
+    arguments = dict(model.load)
+    if target.stack_name != "custom" and options.get("attention"):
+        arguments["attn_implementation"] = options["attention"]
+    bits = 4 if scheme and "4" in scheme.format else 8
+    own_path, _, own_name = target.stack.rpartition(":")
+    family = {"xpu": "GPU"}.get(target.kind, target.kind.upper())
+    precision = {"INFERENCE_PRECISION_HINT": _OPENVINO[compute]}
+    if not scheme and target.kind != "npu":
+        precision.update(KV_CACHE_PRECISION=_OPENVINO[compute], DYNAMIC_QUANTIZATION_GROUP_SIZE="0")
+    properties = options.get("properties")
+    sign = "sym" if scheme and scheme.symmetric else "asym"
+    return {
+        "stack": target.stack_name,
+        "device": "hpu" if target.kind == "hpu" else target.device,
+        "kind": target.kind,
+        "options": options,
+        "dtype": _TORCH[compute],
+        "plain_dtype": f"int{plan.quantization['bits']}" if plan.quantization else plan.id.dtype,
+        "optimized_for": _TORCH.get(str(options.get("optimize_dtype")), _TORCH[compute]),
+        "scheme": None if plan.id.dtype == "native" else scheme,
+        "bits": bits,
+        "low_bit": f"{sign}_int{bits}" if scheme else compute,
+        "openvino": {
+            "device": family + target.device[len(target.kind) :].replace(":", "."),
+            "properties": {**precision, **(properties if isinstance(properties, dict) else {})},
+        },
+        "own": {"path": own_path, "name": own_name.strip()},
+        "auto_class": model.auto_class or "AutoModelForCausalLM",
+        "trust": trust,
+        "load_arguments": trust + (f", **{arguments!r}" if arguments else ""),
+        "is_artifact": bool(model.artifact),
+        "use_cache": True,
+        "window": WINDOW,
+    }
+
+
+def _small_config(cell: Cell, library: Library) -> str | None:
+    """An expression for the config of the model's miniature."""
+    plan, model = cell.plan, cell.plan.model
+    if not model.is_miniature:
+        small = model.model_copy(update={"miniature": True})
+        plan = replace(plan, id=plan.id._replace(model=f"{plan.id.model}-miniature"), model=small)
+    try:
+        folder = library.checkpoints.of_target(plan).files["folder"]
+    except Trouble:
+        return None
+    saved = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
+    settings = {key: value for key, value in saved.items() if key not in _NOT_SETTINGS}
+    if "auto_map" in saved:
+        origin = f"from_pretrained({model.source!r}, trust_remote_code=True"
+    else:
+        origin = f"for_model({saved['model_type']!r}"
+    return f"transformers.AutoConfig.{origin}, **{settings!r})"

@@ -1,0 +1,65 @@
+"""What can be learnt from outside a model: the shortest prompt, the first bad step, the cache."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from conformance.explain.reproduce import Wrong
+from conformance.oracle.forced import judge_forced
+from conformance.oracle.trace import Expected, Trace
+from conformance.plugin.cell import Cell
+from conformance.references.library import Library
+from conformance.references.questions import STEPS, Question
+from conformance.results.outcome import Outcome
+
+_FINER_LENGTHS = 8
+
+
+def shortest(cell: Cell, library: Library, wrong: Wrong) -> Wrong:
+    """Among the prompt's beginnings: powers of two, then a few lengths below the first to fail."""
+
+    def first_to_fail(lengths: Iterable[int]) -> Wrong | None:
+        starts = {f"the first {length} token(s)": wrong.path.prompt[:length] for length in lengths}
+        if not starts:
+            return None
+        asked = Question("true_after", {"prompts": starts, "steps": STEPS}, private=is_private)
+        for path in library.answer(cell.plan, [asked], cell.truths.standard).paths:
+            try:
+                finding = judge_forced(path, *cell.force(path))
+            except Outcome:  # another fault, or a length that this stack does not take
+                continue
+            if finding.problem and finding.cause == wrong.finding.cause:
+                return Wrong(path, finding, [path])
+        return None
+
+    is_private, length = wrong.path.private, len(wrong.path.prompt)
+    powers = [1 << bit for bit in range(length.bit_length()) if 1 << bit < length]
+    found = first_to_fail(powers) or wrong
+    bad = len(found.path.prompt)
+    good = max((power for power in powers if power < bad), default=0)
+    return first_to_fail(range(good + 1, bad, -(-(bad - good) // _FINER_LENGTHS))) or found
+
+
+def first_bad_step(wrong: Wrong) -> int | None:
+    """Counted from 0, which is the prefill."""
+    exhibit = wrong.finding.exhibit
+    if exhibit is None or exhibit.errors is None:
+        return exhibit and exhibit.step
+    for limits in (exhibit.limits, exhibit.median_limit):
+        if limits is not None and (over := ~(exhibit.errors <= limits)).any():
+            return int(over.argmax())
+    return None
+
+
+def is_wrong_without_cache(cell: Cell, path: Expected) -> bool:
+    """Each step becomes the prefill of a request of its own."""
+    steps = []
+    for step in range(len(path.tokens)):
+        prompt, rest = path.prompt + path.tokens[:step], slice(step, step + 1)
+        alone = replace(path, prompt=prompt, tokens=path.tokens[rest], watched=path.watched[rest])
+        steps += cell.force(alone)
+    trace = {key: np.concatenate([vars(s.trace)[key] for s in steps]) for key in vars(path.trace)}
+    tokens = [token for each in steps for token in each.tokens]
+    whole = replace(steps[0], tokens=tokens, calls=len(tokens), trace=Trace(**trace))
+    return judge_forced(path, whole).problem is not None

@@ -1,0 +1,62 @@
+"""Meet a recorded failure again, and find the request on which it shows."""
+
+import contextlib
+import importlib
+import re
+from dataclasses import dataclass
+
+from conformance.matrix import names
+from conformance.oracle.forced import judge_forced
+from conformance.oracle.trace import Expected, Finding
+from conformance.plugin.cell import Cell, Notes
+from conformance.results.case import Case, Stage, Verdict
+from conformance.results.outcome import Outcome
+
+_RUNNING = re.compile(r"^Running module: (.*)$", re.M)
+_OWN_REFERENCE = {"long": "long", "chat": "chat"}
+
+
+@dataclass(frozen=True)
+class Wrong:
+    path: Expected
+    finding: Finding
+    batch: list[Expected]  # what was decoded together, the path among it
+
+
+def failure_of(cell: Cell, case: Case) -> Outcome | None:
+    """How the case's check fails now. A lab's own is not at hand, so `decode` stands in."""
+    check = case.check if case.check in names.CHECKS else "decode"
+    test = getattr(importlib.import_module(f"conformance.checks.test_{check}"), f"test_{check}")
+    cell.notes = Notes()
+    try:
+        if case.cause in ("crash", "hang") and shows_modules(cell):
+            cell.seat.ask("announce_modules", Stage.LOAD, {})
+        test(cell)
+    except Outcome as outcome:
+        return None if outcome.verdict is Verdict.SKIP else outcome
+    return None
+
+
+def shows_modules(cell: Cell) -> bool:
+    return bool(cell.load().get("shows_layers")) and cell.plan.target.cards == 1
+
+
+def running_module(outcome: Outcome) -> str | None:
+    lines = _RUNNING.findall(outcome.log or "")
+    return lines[-1].strip() or None if lines else None
+
+
+def wrong_answer(cell: Cell, check: str) -> Wrong | None:
+    """The first request whose forced decoding is wrong: alone if possible, else in a batch."""
+    paths = []
+    for kind in filter(None, (_OWN_REFERENCE.get(check), "prompts")):
+        with contextlib.suppress(Outcome):
+            paths += [path for part in cell.reference(kind).parts for path in part.paths]
+    batches = [[path] for path in paths]
+    if check == "batch":
+        batches.append(cell.reference("decode").paths)
+    for batch in batches:
+        for path, observed in zip(batch, cell.force(*batch), strict=True):
+            if (finding := judge_forced(path, observed)).problem:
+                return Wrong(path, finding, batch)
+    return None

@@ -1,0 +1,131 @@
+"""Write a script for a bug report, and offer it only once it has shown the fault."""
+
+import json
+import re
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from conformance import shipped
+from conformance.explain import engine_scripts, model_scripts
+from conformance.explain.inquiry import Findings
+from conformance.matrix.cells import Matrix
+from conformance.oracle.tolerance import FP32_FLOOR, MEDIAN_FACTOR
+from conformance.plugin.cell import Cell
+from conformance.references.library import Library
+from conformance.results.case import Stage
+from conformance.results.outcome import Outcome
+from conformance.results.text import one_line
+from conformance.supervisor.trouble import Trouble
+
+_ENGINES = ("openai", "chatglm-cpp")
+_VERDICT = re.compile(r"^(.*): WRONG$", re.M)
+_RAISED = re.compile(r" raised (\w+)")
+_SCORES = re.compile(r"^No exception. Scores: ([-+\d.e, \[\]]*)$", re.M)
+
+
+class Scripts:
+    def __init__(
+        self,
+        cell: Cell,
+        library: Library,
+        matrix: Matrix,
+        facts: dict[str, Any],
+        step: Callable[[str], None],
+    ) -> None:
+        self._cell = cell
+        self._library = library
+        self._matrix = matrix
+        self._facts = facts
+        self._step = step
+        self._is_engine = cell.plan.target.stack in _ENGINES
+        loader = jinja2.FileSystemLoader(shipped.FIXTURES / "scripts")
+        templates = jinja2.Environment(loader=loader, trim_blocks=True, lstrip_blocks=True)
+        templates.filters["py"] = ascii
+        self._template = templates.get_template(
+            f"{'engine' if self._is_engine else 'model'}.py.jinja"
+        )
+
+    def proven(self, found: Findings, check: str) -> tuple[str | None, str]:
+        """The script and a remark on it; or None, and why."""
+        cell, failure = self._cell, found.failure
+        assert failure is not None
+        has_raised = _RAISED.search(failure.message) or failure.cause in ("crash", "hang")
+        if not (found.wrong or (has_raised and failure.stage is not Stage.TOKENIZE)):
+            return None, "forced decoding, which the script does, does not show this fault."
+        if cell.plan.target.cards > 1:
+            return None, "a script of one process cannot run over several cards."
+        try:
+            if self._is_engine:
+                candidates = list(engine_scripts.candidates(cell, found))
+            else:
+                candidates = list(model_scripts.candidates(cell, self._library, found, check))
+            for values in candidates:
+                self._step(f"trying a script on {values['subject']}")
+                if found.wrong and not self._is_engine and not self._add_expected(values):
+                    continue
+                if actual := self._shown(self._source(values, found, None), found):
+                    remark = f"It shows the fault on {values['subject']}: {actual}"
+                    return self._source(values, found, actual), remark
+        except (Outcome, Trouble) as error:
+            return None, f"it could not be tried ({error})."
+        if not candidates:
+            return None, "it would have to hold a private prompt, or more than this engine shows."
+        return None, "the fault did not show in a script's few steps."
+
+    def _add_expected(self, values: dict[str, Any]) -> bool:
+        """Stock transformers computes them with the same script."""
+        plan, scores = self._cell.plan, []
+        needs_control = plan.is_quantised or plan.id.dtype != "fp32"
+        for is_control in (False, True)[: 1 + needs_control]:
+            stock = model_scripts.on_stock(values, self._cell, is_control)
+            done = self._library.run_script(plan, self._template.render(stock))
+            if not (printed := _SCORES.search(done["output"])):
+                return False
+            scores.append(np.array(json.loads(printed[1])))
+        rounding = float(np.sqrt((scores[-1] - scores[0]).var(axis=1).mean()))
+        limit = max(FP32_FLOOR, MEDIAN_FACTOR * rounding)
+        values.update(expected=scores[0].round(5).tolist(), limit=f"{limit:.3g}")
+        return True
+
+    def _shown(self, source: str, found: Findings) -> str | None:
+        """What the script says of the fault on the target; None if it shows another, or none."""
+        key = self._cell.plan.target.options.get("api_key") if self._is_engine else None
+        done = self._cell.seat.run_script(source, {"OPENAI_API_KEY": str(key)} if key else {})
+        assert found.failure is not None
+        if done["status"] == 0:
+            return None
+        if found.wrong:
+            return verdict[1] if (verdict := _VERDICT.search(done["output"])) else None
+        if found.failure.cause == "hang":
+            return "it does not end" if done["status"] is None else None
+        if raised := _RAISED.search(found.failure.message):
+            kind = "HTTPError" if raised[1] in ("ServerError", "RequestRejected") else raised[1]
+            lines = re.findall(rf"^[\w.]*{kind}\b.*", done["errors"], re.M)
+            return one_line(lines[-1], 200) if lines else None
+        is_a_crash = done["status"] is not None and "Traceback" not in done["errors"]
+        return f"it dies with status {done['status']}" if is_a_crash else None
+
+    def _source(self, values: dict[str, Any], found: Findings, actual: str | None) -> str:
+        plan, scrubber = self._cell.plan, self._matrix.scrubber
+        written = self._matrix.as_written["targets"][plan.id.target].get("env", {})
+        variables = {**plan.target.stack_variables, **scrubber.table(written)}
+        versions = ", ".join(" ".join(pair) for pair in self._facts.get("versions", {}).items())
+        driver = self._facts.get("driver")
+        remarks = [
+            f"{plan.id.model} in {plan.id.dtype} on {self._facts.get('device_name')}"
+            + (f", driver {driver}" if driver else "")
+            + f", with {versions}.",
+            " ".join(found.sentences),
+            variables and "Run with: " + " ".join(f"{k}={v}" for k, v in variables.items()),
+            f"Expected: {'the values below' if found.wrong else 'no error'}. Actual: {actual}.",
+        ]
+        texts = (one_line(scrubber.text(remark), 400) for remark in remarks if remark)
+        lines = [
+            line for text in texts for line in textwrap.wrap(text, 110, break_long_words=False)
+        ]
+        options = scrubber.table(values["options"])
+        return scrubber.text(self._template.render(values, remarks=lines, options=options))

@@ -1,0 +1,176 @@
+"""Record what goes into and out of each module, and replay it through another copy of the model.
+
+In a replay every tensor is compared with the record and then replaced by it, so an error is seen
+where it arises and goes no further. The record lies on disk, and one tensor is read at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from .channel import progress
+from .generation import force
+from .imitation import rounding_activations
+from .loading import Loaded
+
+_SPOOL = Path("activations.bin")  # in the worker's scratch folder
+_STATE = re.compile("mask|past|cache")  # whose form differs with the kernel and the dtype
+_ROOT = "(model)"
+_OUTSIDE = "generate()"
+
+
+class _Watcher:
+    """Calls `visit` on each tensor that a module takes or gives."""
+
+    def __init__(self) -> None:
+        self.step = -1
+        self._running = [_OUTSIDE]
+        self._calls: Counter[str] = Counter()
+
+    def visit(self, site: str, owner: str, tensor: torch.Tensor) -> torch.Tensor:
+        """`site` is the same in every run. `owner` is the module whose own code made the tensor."""
+        raise NotImplementedError
+
+    def watch(self, loaded: Loaded, paths: list[dict[str, Any]]) -> None:
+        with contextlib.ExitStack() as hooks:
+            for name, module in loaded.model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    # Around any hooks that are there, which count as part of the module.
+                    before, after = (partial(f, name or _ROOT) for f in (self._before, self._after))
+                    first = module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+                    hooks.enter_context(first)
+                    hooks.enter_context(module.register_forward_hook(after))
+            force(loaded, paths)
+
+    def _before(self, name: str, module: Any, args: Any, kwargs: Any) -> Any:
+        if name == _ROOT:
+            self.step += 1
+            self._calls.clear()
+            progress(f"modules at step {self.step + 1}")
+        self._calls[name] += 1
+        caller, site = self._running[-1], f"{name} {self._calls[name]} in"
+        self._running.append(name)
+        return self._mapped(args, site, caller, 2), self._mapped(kwargs, site, caller, 2)
+
+    def _after(self, name: str, module: Any, args: Any, output: Any) -> Any:
+        self._running.pop()
+        return self._mapped(output, f"{name} {self._calls[name]} out", name, 1)
+
+    def _mapped(self, value: Any, site: str, owner: str, depth: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            is_numeric = value.numel() and value.dtype != torch.bool and not value.is_complex()
+            return self.visit(site, owner, value) if is_numeric else value
+        if depth and isinstance(value, dict):
+            for key in [key for key in value if not _STATE.search(str(key))]:
+                value[key] = self._mapped(value[key], f"{site} {key}", owner, depth - 1)
+        elif depth and type(value) in (tuple, list):
+            items = (
+                self._mapped(v, f"{site} {at}", owner, depth - 1) for at, v in enumerate(value)
+            )
+            return type(value)(items)
+        return value
+
+
+class _Recorder(_Watcher):
+    def __init__(self, spool: IO[bytes]) -> None:
+        super().__init__()
+        self.index: dict[str, list[int]] = {}  # the offset, then the shape
+        self._spool = spool
+
+    def visit(self, site: str, owner: str, tensor: torch.Tensor) -> torch.Tensor:
+        values = _on_host(tensor)
+        if values.min() < -1e30:  # a mask that was passed by position
+            return tensor
+        # Most inputs are some module's output, which need not be written twice.
+        offset, mark = getattr(tensor, "spooled", (None, None))
+        if mark != (id(self), self.step, tensor._version):
+            offset = self._spool.tell()
+            self._spool.write(values.contiguous().numpy().tobytes())
+            tensor.spooled = offset, (id(self), self.step, tensor._version)
+        self.index[f"{self.step} {site}"] = [offset, *tensor.shape]
+        return tensor
+
+
+class _Replayer(_Watcher):
+    def __init__(self, spool: IO[bytes], index: dict[str, list[int]], lengths: list[int]) -> None:
+        super().__init__()
+        self.errors: dict[tuple[str, str, str], float] = {}  # in order of execution
+        self._spool = spool
+        self._index = index
+        self._padded = (len(lengths), max(lengths)) if len(set(lengths)) > 1 else None
+        self._shortest = min(lengths)
+        self._last_output: tuple[Any, ...] = ()
+
+    def visit(self, site: str, owner: str, tensor: torch.Tensor) -> torch.Tensor:
+        offset, *shape = self._index.get(f"{self.step} {site}") or (-1,)
+        if offset < 0 or list(tensor.shape) != shape:
+            return tensor
+        found = _on_host(tensor)
+        self._spool.seek(offset)
+        truth = torch.from_numpy(np.fromfile(self._spool, np.float32, found.numel())).view(shape)
+        key = (owner, "decode" if self.step else "prefill", site)
+        if tensor.is_floating_point() or site.endswith("position_ids"):
+            error = self._error(found, truth)
+            self._last_output = (key, shape, self.errors.get(key, 0.0))
+            self.errors[key] = float(np.maximum(error, self.errors.get(key, 0.0)))  # NaN stays
+        elif " out" in site and not torch.equal(found, truth):
+            self._forgive_routing(owner, shape)
+        # Above 2**24 a whole number does not survive the record, so equal ones stay as they are.
+        if not tensor.is_floating_point() and torch.equal(found, truth):
+            return tensor
+        return truth.to(tensor.device, tensor.dtype)
+
+    def _error(self, found: torch.Tensor, truth: torch.Tensor) -> float:
+        """The worst row's, relative to its size, so that one bad position is not averaged away."""
+        if self._padded and tuple(truth.shape[:2]) == self._padded:  # padding holds anything
+            found, truth = found[:, -self._shortest :], truth[:, -self._shortest :]
+        found, truth = torch.atleast_1d(found), torch.atleast_1d(truth)
+        sizes = truth.double().norm(dim=-1)
+        sizes = sizes.clamp(min=max(0.1 * float(sizes.median()), 1e-30))
+        return float(((found.double() - truth).norm(dim=-1) / sizes).max())
+
+    def _forgive_routing(self, owner: str, shape: list[int]) -> None:
+        """Rounding may choose other experts, whose weights then differ. The scores still count."""
+        if self._last_output and (self._last_output[0][0], self._last_output[1]) == (owner, shape):
+            self.errors[self._last_output[0]] = self._last_output[2]
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu").float()
+
+
+def record_activations(loaded: Loaded, paths: list[dict[str, Any]]) -> dict[str, list[int]]:
+    with _SPOOL.open("wb") as spool:
+        recorder = _Recorder(spool)
+        recorder.watch(loaded, paths)
+    return recorder.index
+
+
+def replay_activations(
+    loaded: Loaded,
+    paths: list[dict[str, Any]],
+    index: dict[str, list[int]],
+    kv_cache: str | None = None,
+) -> list[list[Any]]:
+    """The owner, the phase, the site and the worst error of each tensor that both runs have."""
+    with _SPOOL.open("rb", buffering=0) as spool, rounding_activations(loaded, kv_cache):
+        replayer = _Replayer(spool, index, [len(path["prompt"]) for path in paths])
+        replayer.watch(loaded, paths)
+    return [[*key, error] for key, error in replayer.errors.items()]
+
+
+def read_activations(offset: int, size: int) -> np.ndarray:
+    return np.fromfile(_SPOOL, np.uint8, size, offset=offset)
+
+
+def write_activations(offset: int, chunk: np.ndarray) -> None:
+    with _SPOOL.open("ab" if offset else "wb") as spool:
+        spool.write(chunk.tobytes())
