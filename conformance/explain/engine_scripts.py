@@ -18,7 +18,7 @@ _GGML = {"fp16": "f16", "int8": "q8_0"}
 def candidates(cell: Cell, found: Findings) -> Iterator[dict[str, Any]]:
     """None for a private prompt, as an engine has no miniature on which another could stand in."""
     plan, wrong, step = cell.plan, found.wrong, found.step
-    values = {
+    values: dict[str, Any] = {
         "stack": plan.target.stack,
         "options": plan.target.options,
         "source": plan.model.artifact or plan.model.source,

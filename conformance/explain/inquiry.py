@@ -90,7 +90,7 @@ def _follow_the_numbers(
     found.wrong = short = narrowing.shortest(cell, library, wrong)
     found.step = narrowing.first_bad_step(short)
     at = "" if found.step is None else f", and its first bad step is step {found.step + 1}"
-    say(f"The shortest prompt found to show it has {len(short.path.prompt)} token(s){at}.")
+    say(f"The shortest prompt found to show it has {len(short.path.prompt)} tokens{at}.")
     if cell.plan.target.facts.is_remote:
         say("The server decides whether a cache is used, so that cannot be tried.")
     elif narrowing.is_wrong_without_cache(cell, short.path):

@@ -16,6 +16,7 @@ WINDOW = 8  # steps whose scores the script holds
 _TORCH = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _OPENVINO = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 _NOT_SETTINGS = ("model_type", "transformers_version", "dtype", "torch_dtype", "auto_map")
+_CONFIG_LINES = 6
 _CALLS = {"repeat": 9, "soak": 150}
 Values = dict[str, Any]
 
@@ -29,7 +30,7 @@ def candidates(cell: Cell, library: Library, found: Findings, check: str) -> Ite
     values = {
         **_of_target(cell),
         "prompt": f"[4 + 37 * at % 250 for at in range({length})]",
-        "forced": f"[4 + 59 * at % 250 for at in range({steps})]",
+        "forced": f"[9 + 59 * at % 250 for at in range({steps})]",
         "pads": max(len(p.prompt) for p in wrong.batch) - length if wrong else 0,
         "calls": _CALLS.get(check, 1) if wrong else max(1, len(cell.seat.requests)),
     }
@@ -117,4 +118,9 @@ def _small_config(cell: Cell, library: Library) -> str | None:
         origin = f"from_pretrained({model.source!r}, trust_remote_code=True"
     else:
         origin = f"for_model({saved['model_type']!r}"
-    return f"transformers.AutoConfig.{origin}, **{settings!r})"
+    pairs = [f"{key!a}: {value!a}," for key, value in settings.items()]
+    width = -(-len(pairs) // _CONFIG_LINES)
+    lines = "".join(
+        f"\n    {' '.join(pairs[at : at + width])}" for at in range(0, len(pairs), width)
+    )
+    return f"transformers.AutoConfig.{origin}, **{{{lines}\n}})"

@@ -20,7 +20,7 @@ def shortest(cell: Cell, library: Library, wrong: Wrong) -> Wrong:
     """Among the prompt's beginnings: powers of two, then a few lengths below the first to fail."""
 
     def first_to_fail(lengths: Iterable[int]) -> Wrong | None:
-        starts = {f"the first {length} token(s)": wrong.path.prompt[:length] for length in lengths}
+        starts = {f"the first {length} tokens": wrong.path.prompt[:length] for length in lengths}
         if not starts:
             return None
         asked = Question("true_after", {"prompts": starts, "steps": STEPS}, private=is_private)
@@ -34,18 +34,19 @@ def shortest(cell: Cell, library: Library, wrong: Wrong) -> Wrong:
         return None
 
     is_private, length = wrong.path.private, len(wrong.path.prompt)
-    powers = [1 << bit for bit in range(length.bit_length()) if 1 << bit < length]
+    # From two: kernels take a prompt of one token for a step of decoding.
+    powers = [1 << bit for bit in range(1, length.bit_length()) if 1 << bit < length]
     found = first_to_fail(powers) or wrong
     bad = len(found.path.prompt)
-    good = max((power for power in powers if power < bad), default=0)
-    return first_to_fail(range(good + 1, bad, -(-(bad - good) // _FINER_LENGTHS))) or found
+    good = max((power for power in powers if power < bad), default=1)
+    return first_to_fail(range(good + 1, bad, 1 + (bad - good) // _FINER_LENGTHS)) or found
 
 
 def first_bad_step(wrong: Wrong) -> int | None:
     """Counted from 0, which is the prefill."""
     exhibit = wrong.finding.exhibit
     if exhibit is None or exhibit.errors is None:
-        return exhibit and exhibit.step
+        return exhibit.step if exhibit else None
     for limits in (exhibit.limits, exhibit.median_limit):
         if limits is not None and (over := ~(exhibit.errors <= limits)).any():
             return int(over.argmax())

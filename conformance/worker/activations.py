@@ -90,7 +90,7 @@ class _Recorder(_Watcher):
         if values.min() < -1e30:  # a mask that was passed by position
             return tensor
         # Most inputs are some module's output, which need not be written twice.
-        offset, mark = getattr(tensor, "spooled", (None, None))
+        offset, mark = getattr(tensor, "spooled", (0, None))
         if mark != (id(self), self.step, tensor._version):
             offset = self._spool.tell()
             self._spool.write(values.contiguous().numpy().tobytes())
