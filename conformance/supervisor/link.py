@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import subprocess
 import threading
 import time
@@ -30,6 +31,7 @@ class Link:
         self.logs = [Tail() for _ in range(environment.ranks)]
         self.own_log = Tail()  # the launcher's and the guard's
         self._patience = PATIENCE_SECONDS if environment.launcher else None
+        self._scratch: str | None = None  # the guard's folder, if it is on this machine
         self._heard = time.monotonic()
         self._greeted = threading.Event()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -74,6 +76,9 @@ class Link:
         self.process.wait()
         for thread in self._threads:
             thread.join(1)
+        if self._scratch and self.process.returncode:  # the guard was killed before it tidied up
+            guard.kill_strays(self._scratch)
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _write(self, pipe: IO[bytes], order: bytes) -> None:
         with contextlib.suppress(OSError), pipe:
@@ -111,6 +116,8 @@ class Link:
                 self.events.put((kind, rank, message))
         elif kind == "unable":
             self.events.put((kind, rank, payload.decode(errors="replace")))
+        elif kind == "scratch":
+            self._scratch = None if self._patience else os.fsdecode(payload)
         elif kind != "pulse":
             self._greeted.set()
             self.events.put((kind, rank, json.loads(payload)))

@@ -50,6 +50,15 @@ def whereabouts() -> dict[str, Any]:
     }
 
 
+def kill_strays(scratch: str) -> None:
+    """On Linux, all that a guard started, also what has left its process group or lost it."""
+    token = os.fsencode(f"{_SCRATCH_VARIABLE}={scratch}\0")
+    for path in glob.glob("/proc/[0-9]*/environ"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if token in file.read():
+                os.kill(int(path.split("/")[2]), 9)
+
+
 def _in_background(job: Callable[..., None], *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=job, args=arguments, daemon=True)
     thread.start()
@@ -126,12 +135,7 @@ class Guard:
             else:
                 with contextlib.suppress(OSError):
                     os.killpg(child.pid, signal.SIGKILL)
-        # On Linux, also the descendants that left the process group.
-        token = os.fsencode(f"{_SCRATCH_VARIABLE}={self.scratch}\0")
-        for path in glob.glob("/proc/[0-9]*/environ"):
-            with contextlib.suppress(OSError), open(path, "rb") as file:
-                if token in file.read():
-                    os.kill(int(path.split("/")[2]), 9)
+        kill_strays(self.scratch)
         for child in self.ranks:  # its card is free only once it has gone
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(3)
@@ -194,6 +198,7 @@ def main(patience: float | None = None) -> None:
         tell("hello", payload=json.dumps(whereabouts()).encode())
         guard = Guard(tempfile.mkdtemp(prefix="conformance-"))
         try:
+            tell("scratch", payload=os.fsencode(guard.scratch))
             _serve(guard, patience)
         except BaseException:
             guard.kill()

@@ -145,3 +145,16 @@ def test_the_launchers_arguments_are_not_recorded(far_run, ssh):
     written = [file.read_text() for file in far_run.folder.rglob("*") if file.is_file()]
     assert len(written) > 2
     assert not any(ssh[-1] in text for text in written)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="strays are found through /proc")
+def test_a_killed_guard_leaves_no_process_and_no_folder(worker_behind, tmp_path):
+    """The worker hangs before it can ask the system to end it with its parent."""
+    file = tmp_path / "pids"
+    hang = LEAVES_A_CHILD.format(detached=True, file=str(file))
+    hang += "os.kill(os.getppid(), 9); ctypes.PyDLL(None).sleep(600)"
+    (tmp_path / "sitecustomize.py").write_text(hang)
+    with pytest.raises(Died, match="guard was killed"):
+        worker_behind([], TMPDIR=str(tmp_path)).ask("describe_environment", 600)
+    assert gone(pids_in(file))
+    assert list(tmp_path.glob("conformance-*")) == []
