@@ -3,6 +3,7 @@
 import pytest
 
 from conformance.matrix.names import CHECKS
+from tests.quantised import INT4_FAULTS
 from tests.running import CPU, MINI, planted_target, run_matrix
 
 # fault: (the target's settings, the red checks with their causes and words, the green checks)
@@ -51,7 +52,8 @@ def planted(tmp_path_factory):
 
 
 def test_every_check_has_a_fault():
-    assert {check for _, red, _ in FAULTS.values() for check in red} == set(CHECKS)
+    quantised = {check for check, _ in INT4_FAULTS.values()}
+    assert {check for _, red, _ in FAULTS.values() for check in red} | quantised == set(CHECKS)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -80,7 +82,7 @@ def test_with_no_fault_every_check_is_green(run):
     healthy = run(TOP + MINI + others + CPU, "-m", "not soak or fp32")
     assert healthy.not_passed() == []
     assert healthy.status == 0
-    assert {case["check"] for case in healthy.cases} == set(CHECKS)
+    assert {case["check"] for case in healthy.cases} == set(CHECKS) - {"weights"}
     for case in healthy.select(check="decode"):
         assert 0 < case["tolerance_used"] <= 1
         assert (case["evidence"], case["stage"]) == ("logits", "compare")

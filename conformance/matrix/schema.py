@@ -134,7 +134,7 @@ class Target(Table):
 
     @property
     def stack_variables(self) -> dict[str, str]:
-        return self.facts.options.model_validate(self.options).variables()
+        return self.facts.options.model_validate(self.options).variables(self.kind)
 
     @field_validator("options")
     @classmethod

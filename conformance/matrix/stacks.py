@@ -28,7 +28,7 @@ def _header_value(key: str) -> str:
 
 
 class Options(Table):
-    def variables(self) -> dict[str, str]:
+    def variables(self, kind: str) -> dict[str, str]:
         """What must be set before the worker imports torch."""
         return {}
 
@@ -58,7 +58,7 @@ class HabanaOptions(Options):
             raise ValueError('HPU graphs need lazy mode; set `mode = "lazy"`.')
         return self
 
-    def variables(self) -> dict[str, str]:
+    def variables(self, kind: str) -> dict[str, str]:
         return {"PT_HPU_LAZY_MODE": str(int(self.mode == "lazy"))}  # its default has changed
 
 
@@ -68,10 +68,16 @@ class IpexOptions(Options):
 
 
 class IpexLlmOptions(Options):
-    def variables(self) -> dict[str, str]:
+    def variables(self, kind: str) -> dict[str, str]:
         # The first hides most logits; the others switch themselves on for some GPUs.
         switches = ("LAST_LM_HEAD", "QUANTIZE_KV_CACHE", "COMPRESS_KV_CACHE")
         return {f"IPEX_LLM_{switch}": "0" for switch in switches}
+
+
+class NpuOptions(Options):
+    def variables(self, kind: str) -> dict[str, str]:
+        # Its CPU fallback computes fp16 layers in bf16 where it can, and takes no precision hint.
+        return {"ONEDNN_MAX_CPU_ISA": "AVX2"} if kind == "cpu" else {}
 
 
 class OpenvinoOptions(Options):
@@ -132,7 +138,7 @@ STACKS = {
         ("bf16", "fp8"),
         {"symmetric": (), "compute": ()},
     ),
-    "npu-library": StackFacts(Options, ("npu", "cpu"), ("fp16", *_INTEGERS)),
+    "npu-library": StackFacts(NpuOptions, ("npu", "cpu"), ("fp16", *_INTEGERS)),
     "openvino": StackFacts(
         OpenvinoOptions,
         ("cpu", "xpu", "npu"),

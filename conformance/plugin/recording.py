@@ -15,6 +15,7 @@ from conformance.plugin.summary import print_summary
 from conformance.references.ahead import Ahead
 from conformance.references.library import Library, Served
 from conformance.references.tally import Tally
+from conformance.results.archive import FoundRun
 from conformance.results.case import Case, CaseId, Verdict
 from conformance.results.folder import Run, RunFolderError
 from conformance.results.grid import reached_a_device
@@ -101,7 +102,8 @@ class Recording:
             return
         self._run = self._ledger.finish()
         try:
-            write_site([self._run], self._ledger.writer.folder / "dashboard")
+            folder = self._ledger.writer.folder
+            write_site([FoundRun(**vars(self._run), folder=folder)], folder / "dashboard")
         except OSError as error:
             self.warn(f"No dashboard ({error.strerror}): draw it later with `conformance report`.")
         cases, status, codes = self._run.cases, session.exitstatus, pytest.ExitCode

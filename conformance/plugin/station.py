@@ -127,7 +127,8 @@ def _canary(worker: Worker, plan: CellPlan, stack: dict[str, Any]) -> str | None
     except Refused:  # which says nothing of the card
         return None
     except Trouble as trouble:
-        if getattr(trouble, "cause", None) == "connection-lost":
+        is_about_software = trouble.message.startswith(("ImportError", "ModuleNotFoundError"))
+        if is_about_software or getattr(trouble, "cause", None) == "connection-lost":
             return None
         return f"a small test failed on it ({trouble})"
     return problem

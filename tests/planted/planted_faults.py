@@ -277,17 +277,20 @@ def in_one_module(change):
         return original(model, *args, **kwargs)
 
 
-def module_skewed():
-    in_one_module(lambda output: output * 1.3)
-
-
 def module_skewed_in_decoding():
     in_one_module(lambda output: output * 1.3 if output.shape[1] == 1 else output)
 
 
-def module_raises():
-    in_one_module(lambda output: output.view(7, -1, 11))
-
-
 def module_segfaults():
     in_one_module(lambda output: os.kill(os.getpid(), signal.SIGSEGV))
+
+
+def one_layer_left_in_float():
+    from torchao import quantization
+
+    @wraps(quantization, "quantize_")
+    def _(original, model, config):
+        def is_chosen(module, name):
+            return isinstance(module, torch.nn.Linear) and name != "model.layers.0.mlp.up_proj"
+
+        return original(model, config, is_chosen)

@@ -1,0 +1,1 @@
+from . import core, hpu  # noqa: F401
