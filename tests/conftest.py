@@ -1,17 +1,19 @@
+import contextlib
 import os
 from functools import partial
 
 import pytest
-from hypothesis import settings
 
 from tests.running import run_matrix
 
 collect_ignore = ["stacks", "versions"]  # each has a tox environment of its own
 
-settings.register_profile(
-    "seeded", derandomize=True, max_examples=100, deadline=None, database=None
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the stacks' environments do without it
+    from hypothesis import settings
+
+    seeded = {"derandomize": True, "max_examples": 100, "deadline": None, "database": None}
+    settings.register_profile("seeded", **seeded)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,8 +3,8 @@
 import pytest
 
 from conformance.matrix.names import CHECKS
-from tests.quantised import INT4_FAULTS
 from tests.running import CPU, MINI, planted_target, run_matrix
+from tests.stack_questions import INT4_FAULTS
 
 # fault: (the target's settings, the red checks with their causes and words, the green checks)
 FAULTS = {

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.quantised import CHECKS, INT4_FAULTS, assert_caught_at_int4, assert_healthy, target
 from tests.running import MINI, planted_target, run_matrix
+from tests.stack_questions import CHECKS, INT4_FAULTS, assert_caught_at_int4, assert_healthy, target
 
 SCHEME = '[quantizations.w8a8]\nbits = 8\nactivations = "int8"\n'
 

@@ -2,10 +2,17 @@
 
 import pytest
 
-from tests.quantised import CHECKS, INT4_FAULTS, assert_caught_at_int4, assert_healthy, target
-from tests.running import MINI, run_matrix
+from tests.running import MINI, planted_target, run_matrix
+from tests.stack_questions import (
+    CHECKS,
+    INT4_FAULTS,
+    assert_caught_at_int4,
+    assert_explained,
+    assert_healthy,
+    target,
+)
 
-DTYPES = ["fp16", "int8", "int4"]
+DTYPES = ["int8", "int4"]
 
 
 @pytest.fixture(scope="module")
@@ -22,3 +29,20 @@ def test_a_healthy_cell_is_green(cells, dtype):
 @pytest.mark.parametrize("fault", INT4_FAULTS)
 def test_a_fault_is_red_at_int4(tmp_path, fault):
     assert_caught_at_int4(tmp_path, "ipex-llm", fault)
+
+
+def test_its_fp16_layers_refuse_the_cpu(run):
+    case = run('checks = ["decode"]\n' + MINI + target("t", "ipex-llm", ["fp16"])).case()
+    assert (case["cause"], case["blame"]) == ("unsupported-dtype", "stack")
+
+
+def test_a_width_that_is_no_multiple_of_64_stays_in_float(run):
+    odd = '[models.odd]\narchitecture = "llama"\nconfig = { intermediate_size = 480 }\n'
+    case = run('checks = ["placement"]\n' + odd + target("t", "ipex-llm", ["int4"])).case()
+    assert case["cause"] == "fallback"
+    assert "left in float, first model.layers.0.mlp.down_proj" in case["message"]
+
+
+def test_a_fault_has_a_script(run):
+    faulty = planted_target("layer_skipped", dtype="int8", keys='stack = "ipex-llm"')
+    assert_explained(run('checks = ["decode"]\n' + MINI + faulty))

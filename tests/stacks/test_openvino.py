@@ -2,8 +2,16 @@
 
 import pytest
 
-from tests.quantised import CHECKS, INT4_FAULTS, assert_caught_at_int4, assert_healthy, target
-from tests.running import MINI, run_matrix
+from tests.checkpoints import model_table, small_checkpoint
+from tests.running import MINI, planted_target, run_matrix
+from tests.stack_questions import (
+    CHECKS,
+    INT4_FAULTS,
+    assert_caught_at_int4,
+    assert_explained,
+    assert_healthy,
+    target,
+)
 
 DTYPES = ["fp32", "int8", "int4"]
 
@@ -22,3 +30,28 @@ def test_a_healthy_cell_is_green(cells, dtype):
 @pytest.mark.parametrize("fault", INT4_FAULTS)
 def test_a_fault_is_red_at_int4(tmp_path, fault):
     assert_caught_at_int4(tmp_path, "openvino", fault)
+
+
+def test_a_precision_that_is_not_the_cells_is_a_fallback(run):
+    keys = 'options.properties.INFERENCE_PRECISION_HINT = "f32"'
+    case = run(
+        'checks = ["placement"]\n' + MINI + target("t", "openvino", ["bf16"], keys=keys)
+    ).case()
+    assert case["message"] == "OpenVINO computes in fp32, whatever the hint of bf16 says."
+
+
+def test_an_exported_model_is_judged_against_its_source(run, tmp_path):
+    from optimum.intel import OVModelForCausalLM
+
+    files = small_checkpoint(tmp_path / "mini")
+    exported = OVModelForCausalLM.from_pretrained(files["folder"], export=True, load_in_8bit=True)
+    exported.save_pretrained(tmp_path / "exported")
+    model = model_table(files, 'artifact = "exported"')
+    done = run(CHECKS + model + target("healthy", "openvino", ["native", "fp32"]))
+    assert "int8" in assert_healthy(done, "native")["scheme"]
+    assert done.case(dtype="fp32", check="placement")["cause"] == "fallback"
+
+
+def test_a_fault_has_a_script(run):
+    faulty = planted_target("position_off_by_one", keys='stack = "openvino"')
+    assert_explained(run('checks = ["decode"]\n' + MINI + faulty), "hides its modules")

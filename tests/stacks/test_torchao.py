@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.quantised import CHECKS, assert_healthy, target
-from tests.running import MINI, run_matrix
+from tests.checkpoints import model_table, small_checkpoint
+from tests.running import MINI, planted_target, run_matrix
+from tests.stack_questions import CHECKS, assert_explained, assert_healthy, target
 
 SCHEMES = """
 [quantizations]
@@ -29,3 +30,29 @@ def cells(tmp_path_factory):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_healthy_cell_is_green_and_its_scheme_is_read(cells, dtype):
     assert DTYPES[dtype] in assert_healthy(cells, dtype)["scheme"]
+
+
+def test_a_quantised_checkpoint_is_judged_against_its_float_parent(run, tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig
+    from transformers import AutoModelForCausalLM, TorchAoConfig
+
+    files = small_checkpoint(tmp_path / "parent")
+    config = TorchAoConfig(Int8WeightOnlyConfig())
+    model = AutoModelForCausalLM.from_pretrained(files["folder"], quantization_config=config)
+    model.save_pretrained(tmp_path / "child")
+    child = {**files, "folder": tmp_path / "child"}
+    orphan = model_table(child).replace("models.mini", "models.orphan")
+    matrix = model_table(child, 'reference.source = "./parent"') + orphan
+    done = run(CHECKS + matrix + target("healthy", "torch", ["native"]))
+    assert "int8" in assert_healthy(done, "native")["scheme"]
+    assert "`reference.source`" in done.case(model="orphan", check="decode")["message"]
+
+
+def test_a_module_is_named_at_int8(run):
+    where = ', PLANTED_MODULE = "model.layers.0.mlp"'
+    faulty = planted_target(
+        "module_skewed_in_decoding", dtype="int8", env=where, keys='stack = "torchao"'
+    )
+    assert_explained(
+        run('checks = ["decode"]\n' + MINI + faulty), "is model.layers.0.mlp, in decoding"
+    )

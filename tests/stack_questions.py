@@ -1,6 +1,8 @@
-"""What is asked of every stack that quantises: healthy cells green, and three faults red."""
+"""What is asked of every stack: healthy cells green, three faults red at int4, and a script."""
 
-from tests.running import MINI, planted_target, run_matrix
+import sys
+
+from tests.running import COMMAND, MINI, execute, planted_target, run_matrix
 
 CHECKS = 'checks = ["load", "placement", "weights", "decode", "generate", "chat"]\n'
 # fault: (the check that must see it, words of its message)
@@ -24,9 +26,9 @@ def assert_healthy(run, dtype, target="healthy", model="mini"):
     return decode
 
 
-def assert_caught_at_int4(folder, stack, fault):
+def assert_caught_at_int4(folder, stack, fault, model=MINI):
     check, words = INT4_FAULTS[fault]
-    matrix = f'checks = ["{check}"]\n' + MINI
+    matrix = f'checks = ["{check}"]\n' + model
     run = run_matrix(
         folder, matrix + planted_target(fault, dtype="int4", keys=f'stack = "{stack}"')
     )
@@ -34,3 +36,16 @@ def assert_caught_at_int4(folder, stack, fault):
     assert (case["verdict"], case["cause"], case["blame"]) == ("fail", "mismatch", "stack"), case
     assert words in case["message"]
     print(f"{fault}: {case['message']}")
+
+
+def assert_explained(run, *words):
+    case = run.case()
+    cell = [case[key] for key in ("model", "target", "dtype")]
+    said = execute([*COMMAND, "explain", run.folder, *cell], run.folder).stdout
+    assert [each for each in (*words, "It shows the fault") if each not in said] == [], said
+    (script,) = run.folder.glob("explanations/*.py")
+    assert len(script.read_text().splitlines()) < 80
+    healthy = {"PYTHONPATH": run.header["targets"][case["target"]]["env"]["PYTHONPATH"]}
+    healthy.update(PT_HPU_LAZY_MODE="1", ONEDNN_MAX_CPU_ISA="AVX2")
+    done = execute([sys.executable, script], run.folder, healthy)
+    assert done.returncode == 0, done.stdout

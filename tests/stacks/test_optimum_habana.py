@@ -1,0 +1,52 @@
+"""optimum-habana's own model code and generate loop, over a stand-in for the Gaudi bridge."""
+
+import pytest
+
+from tests.running import MINI, TESTS, run_matrix
+from tests.stack_questions import assert_explained, target
+
+BRIDGE = TESTS / "stacks" / "gaudi"
+MODES = {
+    "lazy": ("{}", ["fp32", "bf16", "fp16"]),
+    "graphs": ("{ hpu_graphs = true }", ["bf16"]),
+    "eager": ('{ mode = "eager" }', ["bf16"]),
+    "compile": ('{ mode = "compile" }', ["bf16"]),
+    "dynamic": ("{ static_shapes = false }", ["fp32"]),
+}
+
+
+def gaudi(name, options, dtypes, env=""):
+    keys = f"options = {options}\nenv = {{ PYTHONPATH = '{BRIDGE}:{TESTS / 'planted'}'{env} }}"
+    return target(name, "optimum-habana", dtypes, "hpu", keys)
+
+
+@pytest.fixture(scope="module")
+def cells(tmp_path_factory):
+    matrix = 'checks = ["load", "placement", "decode", "generate", "chat", "batch", "repeat"]\n'
+    matrix += MINI + "".join(gaudi(name, *how) for name, how in MODES.items())
+    matrix += gaudi("lacking", "{}", ["bf16"], ', GAUDI_LACKS = "aten::cumsum"')
+    matrix += gaudi("faulty", "{}", ["bf16"], ', PLANTED = "layer_skipped"')
+    return run_matrix(tmp_path_factory.mktemp("gaudi"), matrix, "-m", "hpu")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_is_green(cells, mode):
+    assert cells.not_passed(target=mode) == []
+
+
+def test_an_operator_on_the_cpu_is_a_fallback(cells):
+    case = cells.case(target="lacking", check="placement")
+    assert (case["cause"], case["message"]) == (
+        "fallback",
+        "Operators ran on the CPU: aten::cumsum.",
+    )
+
+
+def test_wrong_numbers_are_red(cells):
+    assert cells.case(target="faulty", check="decode")["cause"] == "mismatch"
+
+
+def test_a_fault_has_a_script(run):
+    env = ', PLANTED = "module_skewed_in_decoding", PLANTED_MODULE = "model.layers.1.mlp.down_proj"'
+    faulty = gaudi("faulty", "{}", ["bf16"], env)
+    assert_explained(run('checks = ["decode"]\n' + MINI + faulty), "mlp.down_proj, in decoding")
