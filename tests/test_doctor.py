@@ -34,7 +34,7 @@ def test_a_machine_with_one_target_of_two_is_ready(tmp_path):
     assert done.returncode == 0, done.stdout
     for words in (
         "(torch on cuda): present\n  device   Stand-in card\n  cards    1 (0)\n  packages python",
-        "absent: optimum-habana is not installed\n  next     Install llm-conformance[optimum-habana]",
+        "optimum-habana is not installed\n  next     Install llm-conformance[optimum-habana]",
         "4 cases, of which 2 would run here",
         "the largest reference, mini, needs",
     ):

@@ -107,8 +107,13 @@ def test_the_documented_stack_passes_with_the_labs_prompts(lab):
 def test_own_checks_end_as_plain_tests_do(lab):
     verdicts = {case["check"]: case["verdict"] for case in lab.select(target="mine")}
     assert {check: verdicts[check] for check in list(verdicts)[3:]} == {
-        "sql": "pass", "answers": "pass", "fails": "fail", "raises": "error",
-        "skips": "skip", "marked": "skip", "lacks": "error",
+        "sql": "pass",
+        "answers": "pass",
+        "fails": "fail",
+        "raises": "error",
+        "skips": "skip",
+        "marked": "skip",
+        "lacks": "error",
     }
     assert lab.case(target="mine", check="sql")["evidence"] == "logits"
     assert lab.case(target="mine", check="fails")["location"].startswith("test_lab.py:")

@@ -107,7 +107,7 @@ def _blame(frames: list[Frame], stock: str) -> str:
 
 def line_at_fault(frames: list[Frame], blame: str | None) -> str | None:
     """The innermost line of the blamed code; else of the code that called torch; else any."""
-    if len(frames) > 1 and _ONLY_RAISES.search(frames[-1].function):
+    if _owner(frames[:-1]) and _ONLY_RAISES.search(frames[-1].function):
         frames = frames[:-1]
     for wanted in ((blame,) if blame else (), ("model", "stack", "transformers")):
         for frame in reversed(frames):

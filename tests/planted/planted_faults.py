@@ -241,12 +241,12 @@ def layer_skipped():
 def scales_doubled():
     """The matrix is doubled on its way in, so every quantiser stores twice its scales."""
 
-    @wraps(torch.nn.Module, "eval")
-    def _(original, model):
+    @wraps(torch.nn.Module, "train")
+    def _(original, model, *args):
         for name, weight in model.named_parameters():
             if name == "model.layers.1.mlp.down_proj.weight" and not vars(model).get("doubled"):
                 weight.data, model.doubled = weight.data * 2, True
-        return original(model)
+        return original(model, *args)
 
 
 def position_off_by_one():

@@ -1,5 +1,6 @@
 """Sends what is meant for "hpu" to the CPU, and lets the worker's placement check see "hpu"."""
 
+import importlib
 import sys
 
 import torch
@@ -25,15 +26,16 @@ def _on_the_cpu(function):
     )
 
 
-def _move_model(model, *args, _move=_on_the_cpu(torch.nn.Module.to), **kwargs):  # noqa: B008
-    worker = sys._getframe(1).f_globals["__name__"].partition(".stacks.")
-    if worker[1] and args == ("hpu",):
-        placement = __import__(f"{worker[0]}.placement", fromlist=["_describe"])
-        describe = placement._describe
-        placement._describe = lambda *given: {**describe(*given), "device": "hpu:0"}
+def _move_model(model, *args, **kwargs):
+    if args == ("hpu",):
+        for name in [name for name in sys.modules if name.endswith(".stacks.optimum_habana")]:
+            placement = importlib.import_module(name.partition(".stacks.")[0] + ".placement")
+            describe = placement._describe
+            placement._describe = lambda *a, old=describe: {**old(*a), "device": "hpu:0"}
     return _move(model, *args, **kwargs)
 
 
+_move = _on_the_cpu(torch.nn.Module.to)
 torch.hpu = sys.modules["torch.hpu"] = hpu
 torch.Tensor.to = _on_the_cpu(torch.Tensor.to)
 torch.nn.Module.to = _move_model
