@@ -108,3 +108,11 @@ def test_a_crash_on_a_sound_card_stays_a_failure(pinned):
     case = run.case(model="second", check="load")
     assert (case["verdict"], case["cause"]) == ("fail", "crash")
     assert run.header["sick_cards"] == {}
+
+
+def test_a_target_with_no_sound_card_is_an_error_and_no_regression(run, tmp_path):
+    matrix = 'checks = ["load"]\n' + MINI + gaudi_target(tmp_path, "hpu:0")
+    (tmp_path / "cards" / FIRST / "dead").touch()
+    finished = run(matrix)
+    assert {(c["verdict"], c["cause"]) for c in finished.cases} == {("error", "device-lost")}
+    assert "Device not found" in finished.header["sick_cards"][f"hpu:{FIRST} of gaudi"]

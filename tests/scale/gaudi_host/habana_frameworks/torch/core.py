@@ -1,6 +1,6 @@
 """Each card is a folder in GAUDI_HOST, and serves one process at a time. Tensors stay on the CPU.
 
-Files in the folder give it a state: `sick`, `held-up` (models wait), `no-fp16` (a kernel aborts).
+Files in the folder give it a state: `dead`, `sick`, `held-up` (models wait), `no-fp16` (it aborts).
 """
 
 import fcntl
@@ -18,6 +18,8 @@ HOST = Path(os.environ["GAUDI_HOST"])
 @functools.cache
 def acquire():
     card = HOST / os.environ["HLS_MODULE_ID"]
+    if (card / "dead").exists():
+        raise RuntimeError("Device not found")
     try:
         fcntl.flock(os.open(card, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
