@@ -1,10 +1,14 @@
 """Runs that were cut short. Their target has no Python, so that a case is red in no time."""
 
+import contextlib
 import shlex
 import subprocess
 
 import pytest
 
+from conformance.matrix.read import read_matrix
+from conformance.plugin.ledger import Ledger
+from conformance.results.case import Case, CaseId
 from conformance.results.folder import read_run
 from conformance.results.tenancy import Tenancy
 from tests.running import COMMAND, Finished, execute
@@ -65,6 +69,22 @@ def test_a_run_is_not_resumed_by_two_at_once_nor_with_other_settings(stopped, tm
     assert "still writing" in second.output
     assert "start a new run" in changed.output
     assert len(stopped.cases) == 4
+
+
+@pytest.mark.parametrize(
+    ("torch", "files", "words"), [("2", "a", "software of lost"), ("1", "b", "files of m0")]
+)
+def test_one_run_never_holds_cases_of_two_setups(tmp_path, torch, files, words):
+    write_matrix(tmp_path)
+    matrix, cell = read_matrix("m.toml", tmp_path, {}), {"model": "m0", "target": "lost"}
+    planned = [CaseId(**cell, dtype="fp32", check=check) for check in ("load", "decode")]
+    for case, version, digest in zip(planned, ("1", torch), ("a", files), strict=True):
+        with contextlib.closing(Ledger(matrix, tmp_path / "out", tmp_path, resume=True)) as ledger:
+            ledger.open(planned)
+            ledger.add_probe("lost", {"versions": {"torch": version}})
+            ledger.add(Case(**case.model_dump(), verdict="pass", model_digest=digest))
+    assert words in ledger.must_stop
+    assert [case.verdict.value for case in read_run(tmp_path / "out").cases] == ["pass", "not-run"]
 
 
 def test_rerunning_takes_the_red_cases_into_a_new_run(stopped, tmp_path):
