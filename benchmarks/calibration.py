@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import bisect
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ import torch
 import transformers
 
 from benchmarks.faults import EXPERT_FAULTS, FAULTS, Change, scaled_module
+from benchmarks.localisation import Score, localise
 from benchmarks.patching import Patch
 from benchmarks.peers import PEERS
 from benchmarks.variants import VARIANTS
@@ -32,6 +34,7 @@ from conformance.worker import generation, hub, loading, truth
 from conformance.worker.miniatures.build import build_miniature
 
 MODELS = ("smollm2", "llama-mini", "mixtral-mini")  # as the matrix `full` defines them
+PARTS = ("rules", "modules")
 OURS = "llm-conformance"
 RULES = (OURS, *PEERS)
 SCALING_ERRORS = [step * 10.0**power for power in range(-5, 0) for step in (1, 2, 5)] + [1.0]
@@ -55,6 +58,7 @@ class Subject:
         controls = [None] * len(paths) if dtype == "fp32" else truth.control(self.loaded, paths)
         self.paths = [Expected.of(p, dtype, c) for p, c in zip(paths, controls, strict=True)]
         self.truths = truths
+        self.files = files
 
     def try_out(self, change: Change) -> tuple[dict[str, bool], float | None]:
         findings, flagged = [], dict.fromkeys(RULES, False)
@@ -72,6 +76,10 @@ class Subject:
                 flagged[rule] |= not passes(torch.stack(steps), true_scores)
         finding = worst(findings)
         return {**flagged, OURS: finding.problem is not None}, finding.tolerance_used
+
+    def localisation(self) -> Score:
+        reference = loading.load_for_reference(self.files, "fp32")
+        return localise(reference, self.loaded, self.paths[0].request())
 
     def smallest_visible_error(self) -> float | None:
         def caught(error: float) -> bool:
@@ -148,19 +156,37 @@ def report(trials: list[Trial], smallest: dict[tuple[str, str], float | None]) -
     return "\n".join(map(table, (rules, cells, wrong)))
 
 
+def report_modules(scores: dict[tuple[str, str], Score]) -> str:
+    rows = [["model", "dtype", "right module first", "healthy variants accused"]]
+    for cell, score in scores.items():
+        rows.append(
+            [*cell, f"{score.right} of {score.planted}", f"{score.accused} of {len(VARIANTS)}"]
+        )
+    misses = [f"- {' '.join(cell)}: {miss}\n" for cell, s in scores.items() for miss in s.misses]
+    return table(rows) + "\n" + "".join(misses)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--dtypes", nargs="+", choices=FLOAT_DTYPES, default=FLOAT_DTYPES)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    trials, smallest = [], {}
+    trials, smallest, scores = [], {}, {}
     with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)  # where activations are spooled
         for model in options.models:
             for dtype, subject in subjects(model, options.dtypes, Path(scratch)):
-                trials += trials_of(model, dtype, subject)
-                smallest[model, dtype] = subject.smallest_visible_error()
-    print(report(trials, smallest))
+                if "rules" in options.parts:
+                    trials += trials_of(model, dtype, subject)
+                    smallest[model, dtype] = subject.smallest_visible_error()
+                if "modules" in options.parts:
+                    scores[model, dtype] = subject.localisation()
+    if trials:
+        print(report(trials, smallest))
+    if scores:
+        print(report_modules(scores))
 
 
 if __name__ == "__main__":

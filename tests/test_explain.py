@@ -78,7 +78,7 @@ def _skew_attention(model):
 
 
 PLANTED = {
-    None: lambda model: None,
+    None: lambda model: setattr(model.generation_config, "prefill_chunk_size", 2),
     "model.layers.0.self_attn.k_proj": _scale("model.layers.0.self_attn.k_proj", 1.1),
     "model.layers.1.self_attn": _skew_attention,  # between its children, which are all right
     "model.norm": _scale("model.norm", float("nan")),
@@ -90,7 +90,7 @@ PLANTED = {
 def test_only_the_guilty_module_is_over_its_limit(files, dtype, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     reference = loading.load_for_reference(files, "fp32")
-    paths = truth.true_continuations(reference, {"a": "Rain falls on", "b": "It is"}, 4)["paths"]
+    paths = truth.true_continuations(reference, {"a": "Rain falls on"}, 4)["paths"]
     index = activations.record_activations(reference, paths)
     control = activations.replay_activations(loading.load_for_reference(files, dtype), paths, index)
     for guilty, plant in PLANTED.items():

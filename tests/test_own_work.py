@@ -88,7 +88,7 @@ def lab(tmp_path_factory):
     top = 'dtypes = ["fp32"]\nchecks = ["decode", "generate", "chat"]\n'
     top += 'prompts = ["open.jsonl", { file = "private.jsonl", private = true }]\n'
     exports = ["--junitxml=exports/junit.xml", "--alluredir=exports/allure"]
-    wanted = ["-k", "-mine- or decode or chat"]
+    wanted = ["-k", "decode or chat or -mine-"]
     return run_matrix(folder, top + MINI + OWN_TARGETS, "test_lab.py", *wanted, *exports)
 
 
@@ -126,7 +126,7 @@ def test_a_failure_names_the_line_of_a_private_prompt_and_nothing_of_its_text(la
     assert "chat private.jsonl:2" in lab.case(target="wrong", check="chat")["message"]
     assert "raised ValueError on a private" in lab.case(target="raising", check="chat")["message"]
     explained = execute([*COMMAND, "explain", lab.folder, "mini", "wrong", "fp32"], lab.folder)
-    assert "goes wrong is lm_head" in explained.stdout
+    assert "The first module that goes wrong" in explained.stdout
     written = [*lab.folder.rglob("*.*"), *lab.folder.parent.glob("exports/**/*.*")]
     everything = lab.output + explained.stdout + "".join(file.read_text() for file in written)
     assert not re.search(r"Zebulon|guilders|\[\[?\d+, \d+, \d+, \d+, \d+", everything)

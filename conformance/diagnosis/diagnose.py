@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from conformance.diagnosis.frames import Frame, before_the_traceback, frames_in
 from conformance.diagnosis.rules import Symptoms, rule_for
+from conformance.matrix.schema import Target
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor.trouble import Died, Raised, Refused, Trouble
@@ -57,9 +58,10 @@ def diagnose(
     )
 
 
-def suspect(cause: str) -> str:
+def suspect(cause: str, target: Target) -> str:
     """The blame for a wrong result. The reference ran the same model on the same transformers."""
-    return "model" if cause == "tokenizer-contract" else "stack"
+    is_bare_device = target.stack == "torch" and target.kind != "cpu"
+    return "device" if is_bare_device and cause in ("mismatch", "non-finite") else "stack"
 
 
 def _of_a_death(death: Died, stage: Stage, verdict: Verdict, frames: list[Frame]) -> Outcome:

@@ -53,13 +53,19 @@ class Cases:
                 config.addinivalue_line("markers", f"{marker}: the cases of this {what}")
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection(self) -> Generator[None, object, object]:
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         """Tests live to the end, so to look for garbage among them only takes time."""
+        options = session.config.option
+        style = options.tbstyle
+        if style == "no":  # a lab's file that cannot be collected has no other way to say why
+            options.tbstyle = "short"
         was_enabled = gc.isenabled()
         gc.disable()
         try:
             return (yield)
         finally:
+            if not session.testsfailed:
+                options.tbstyle = style
             gc.freeze()
             if was_enabled:
                 gc.enable()

@@ -158,7 +158,7 @@ class Cell:
         notes.evidence = max(filter(None, grounds), key=EVIDENCE.index, default=None)
         if finding.problem:
             notes.tolerance_used = finding.tolerance_used
-            blame = finding.blame or suspect(finding.cause)
+            blame = finding.blame or suspect(finding.cause, self.plan.target)
             log = self.seat.log()
             line = line_at_fault(frames_in(log), blame) if stage is Stage.TOKENIZE else None
             notes.detail = detail_of(finding.exhibit, self.seat) if finding.exhibit else None

@@ -7,6 +7,7 @@ where it arises and goes no further. The record lies on disk, and one tensor is 
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections import Counter
 from functools import partial
@@ -31,7 +32,9 @@ class _Watcher:
     """Calls `visit` on each tensor that a module takes or gives."""
 
     def __init__(self) -> None:
-        self.step = -1
+        self.step = 0
+        self.width = 0  # of the prompts
+        self.part = range(0)  # the positions that a pass takes, while they begin within the prompt
         self._running = [_OUTSIDE]
         self._calls: Counter[str] = Counter()
 
@@ -40,6 +43,7 @@ class _Watcher:
         raise NotImplementedError
 
     def watch(self, loaded: Loaded, paths: list[dict[str, Any]]) -> None:
+        self.width = max(len(path["prompt"]) for path in paths)
         with contextlib.ExitStack() as hooks:
             for name, module in loaded.model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
@@ -52,7 +56,13 @@ class _Watcher:
 
     def _before(self, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         if name == _ROOT:
-            self.step += 1
+            # A stack may prefill in chunks, or in a buffer that is longer than the prompt.
+            if self.part.stop < self.width:
+                ids = kwargs.get("input_ids", args[0] if args else None)
+                taken = self.width if ids is None else ids.shape[-1]
+                self.part = range(self.part.stop, self.part.stop + taken)
+            else:
+                self.step += 1
             self._calls.clear()
             progress(f"modules at step {self.step + 1}")
         self._calls[name] += 1
@@ -111,21 +121,32 @@ class _Replayer(_Watcher):
 
     def visit(self, site: str, owner: str, tensor: torch.Tensor) -> torch.Tensor:
         offset, *shape = self._index.get(f"{self.step} {site}") or (-1,)
-        if offset < 0 or list(tensor.shape) != shape:
+        if offset < 0:
             return tensor
-        found = _on_host(tensor)
         self._spool.seek(offset)
-        truth = torch.from_numpy(np.fromfile(self._spool, np.float32, found.numel())).view(shape)
-        key = (owner, "decode" if self.step else "prefill", site)
+        truth = torch.from_numpy(np.fromfile(self._spool, np.float32, math.prod(shape))).view(shape)
+        part, is_in_parts = self.part, not self.step and self.part != range(self.width)
+        for axis in (1, 0) if is_in_parts else ():  # experts take their tokens as rows
+            if [*tensor.shape[axis : axis + 1], *shape[axis : axis + 1]] == [len(part), self.width]:
+                common = min(part.stop, self.width) - part.start
+                taken, filling = tensor.split([common, len(part) - common], axis)
+                truth = truth.narrow(axis, part.start, common)
+                return torch.cat([self._replaced(site, owner, taken, truth), filling], axis)
+        is_early = not self.step and part.stop < self.width
+        return tensor if is_early else self._replaced(site, owner, tensor, truth)
+
+    def _replaced(self, site: str, owner: str, tensor: torch.Tensor, truth: torch.Tensor) -> Any:
+        if tensor.shape != truth.shape:
+            return tensor
+        found, key = _on_host(tensor), (owner, "decode" if self.step else "prefill", site)
         if tensor.is_floating_point() or site.endswith("position_ids"):
             error = self._error(found, truth)
-            self._last_output = (key, shape, self.errors.get(key, 0.0))
+            self._last_output = (key, tensor.shape, self.errors.get(key, 0.0))
             self.errors[key] = float(np.maximum(error, self.errors.get(key, 0.0)))  # NaN stays
-        elif " out" in site and not torch.equal(found, truth):
-            self._forgive_routing(owner, shape)
-        # Above 2**24 a whole number does not survive the record, so equal ones stay as they are.
-        if not tensor.is_floating_point() and torch.equal(found, truth):
+        elif torch.equal(found, truth):  # above 2**24, a whole number does not survive the record
             return tensor
+        elif " out" in site:
+            self._forgive_routing(owner, tensor.shape)
         return truth.to(tensor.device, tensor.dtype)
 
     def _error(self, found: torch.Tensor, truth: torch.Tensor) -> float:
@@ -137,7 +158,7 @@ class _Replayer(_Watcher):
         sizes = sizes.clamp(min=max(0.1 * float(sizes.median()), 1e-30))
         return float(((found.double() - truth).norm(dim=-1) / sizes).max())
 
-    def _forgive_routing(self, owner: str, shape: list[int]) -> None:
+    def _forgive_routing(self, owner: str, shape: torch.Size) -> None:
         """Rounding may choose other experts, whose weights then differ. The scores still count."""
         if self._last_output and (self._last_output[0][0], self._last_output[1]) == (owner, shape):
             self.errors[self._last_output[0]] = self._last_output[2]
