@@ -1,7 +1,7 @@
 """How often the rules give an error line its label, from the line and the device alone.
 
 The lines in error_lines.jsonl are quoted from the public threads that each names, and are
-model-labelled. Those of the set `tuning` were read while the rules were written; `held-out` was not.
+model-labelled. The set `tuning` was read while the rules were written, and `held-out` was not.
 """
 
 import json

@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
     from conformance.explain.session import explain
     from conformance.plugin.header import settings_digest
     from conformance.results.archive import read_runs
-    from conformance.results.case import Verdict
+    from conformance.results.case import Stage, Verdict
     from conformance.results.folder import RunFolderError, read_run
 
     try:
@@ -40,6 +40,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     cases = _cases_of_cell(run, options)
     failed = [case for case in cases if case.verdict in (Verdict.FAIL, Verdict.KNOWN)]
+    failed.sort(key=lambda case: case.stage not in (Stage.GENERATE, Stage.COMPARE))  # in a module
     if not failed:
         print(f"No case of {cases[0].cell} failed in this run, so there is nothing to explain.")
         errors = [case for case in cases if case.verdict is Verdict.ERROR]

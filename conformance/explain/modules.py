@@ -7,7 +7,7 @@ from conformance.oracle.trace import Expected
 from conformance.plugin.cell import Cell
 from conformance.references.library import Library
 
-_CHUNK = 16 << 20  # bytes in transit: the target may be on another host
+_CHUNK = 2 << 20  # bytes in transit: the target may be on another host
 
 
 def suspects(cell: Cell, library: Library, batch: list[Expected]) -> tuple[list[Suspect], float]:

@@ -12,6 +12,9 @@ from conformance.results.outcome import Outcome
 from conformance.supervisor.process import Worker
 from conformance.supervisor.trouble import Died, Disagreed, Trouble
 
+# These are not repeated in a new worker, so their arguments need not be kept.
+_ONLY_CARRY_DATA = ("write_activations", "digest_matrices", "read_matrix")
+
 
 class Seat:
     """Loads the model on first use, and again after a crash. After a hang it gives up."""
@@ -59,7 +62,8 @@ class Seat:
 
     def ask(self, operation: str, stage: Stage, arguments: dict[str, Any]) -> Any:
         assert self._worker is not None
-        self.requests.append((operation, arguments))
+        if operation not in _ONLY_CARRY_DATA:
+            self.requests.append((operation, arguments))
         try:
             return self._worker.ask(operation, self._plan.timeout, **arguments)
         except Trouble as trouble:

@@ -7,6 +7,7 @@ where it arises and goes no further. The record lies on disk, and one tensor is 
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import re
 from collections import Counter
@@ -42,6 +43,9 @@ class _Watcher:
         """`site` is the same in every run. `owner` is the module whose own code made the tensor."""
         raise NotImplementedError
 
+    def end_step(self) -> None:
+        raise NotImplementedError
+
     def watch(self, loaded: Loaded, paths: list[dict[str, Any]]) -> None:
         self.width = max(len(path["prompt"]) for path in paths)
         with contextlib.ExitStack() as hooks:
@@ -62,6 +66,7 @@ class _Watcher:
                 taken = self.width if ids is None else ids.shape[-1]
                 self.part = range(self.part.stop, self.part.stop + taken)
             else:
+                self.end_step()
                 self.step += 1
             self._calls.clear()
             progress(f"modules at step {self.step + 1}")
@@ -92,8 +97,14 @@ class _Watcher:
 class _Recorder(_Watcher):
     def __init__(self, spool: IO[bytes]) -> None:
         super().__init__()
-        self.index: dict[str, list[int]] = {}  # the offset, then the shape
+        self.index: list[int] = []  # where each step's table lies
+        self._table: dict[str, list[int]] = {}  # by site: the offset, then the shape
         self._spool = spool
+
+    def end_step(self) -> None:
+        self.index.append(self._spool.tell())
+        self._spool.write(json.dumps(self._table).encode() + b"\n")
+        self._table = {}
 
     def visit(self, site: str, owner: str, tensor: torch.Tensor) -> torch.Tensor:
         values = _on_host(tensor)
@@ -105,26 +116,35 @@ class _Recorder(_Watcher):
             offset = self._spool.tell()
             self._spool.write(values.contiguous().numpy().tobytes())
             tensor.spooled = offset, (id(self), self.step, tensor._version)
-        self.index[f"{self.step} {site}"] = [offset, *tensor.shape]
+        self._table[site] = [offset, *tensor.shape]
         return tensor
 
 
 class _Replayer(_Watcher):
-    def __init__(self, spool: IO[bytes], index: dict[str, list[int]], lengths: list[int]) -> None:
+    def __init__(self, spool: IO[bytes], index: list[int], lengths: list[int]) -> None:
         super().__init__()
         self.errors: dict[tuple[str, str, str], float] = {}  # in order of execution
         self._spool = spool
-        self._index = index
+        self._tables = iter(index)
         self._padded = (len(lengths), max(lengths)) if len(set(lengths)) > 1 else None
         self._shortest = min(lengths)
         self._last_output: tuple[Any, ...] = ()
+        self.end_step()
+
+    def end_step(self) -> None:
+        self._table: dict[str, list[int]] = {}
+        if (offset := next(self._tables, None)) is not None:
+            self._spool.seek(offset)
+            self._table = json.loads(self._spool.readline())
 
     def visit(self, site: str, owner: str, tensor: torch.Tensor) -> torch.Tensor:
-        offset, *shape = self._index.get(f"{self.step} {site}") or (-1,)
+        offset, *shape = self._table.get(site) or (-1,)
         if offset < 0:
             return tensor
         self._spool.seek(offset)
-        truth = torch.from_numpy(np.fromfile(self._spool, np.float32, math.prod(shape))).view(shape)
+        truth = torch.from_numpy(
+            np.frombuffer(self._spool.read(4 * math.prod(shape)), np.float32).copy()
+        ).view(shape)
         part, is_in_parts = self.part, not self.step and self.part != range(self.width)
         for axis in (1, 0) if is_in_parts else ():  # experts take their tokens as rows
             if [*tensor.shape[axis : axis + 1], *shape[axis : axis + 1]] == [len(part), self.width]:
@@ -168,21 +188,22 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu").float()
 
 
-def record_activations(loaded: Loaded, paths: list[dict[str, Any]]) -> dict[str, list[int]]:
+def record_activations(loaded: Loaded, paths: list[dict[str, Any]]) -> list[int]:
     with _SPOOL.open("wb") as spool:
         recorder = _Recorder(spool)
         recorder.watch(loaded, paths)
+        recorder.end_step()
     return recorder.index
 
 
 def replay_activations(
     loaded: Loaded,
     paths: list[dict[str, Any]],
-    index: dict[str, list[int]],
+    index: list[int],
     kv_cache: str | None = None,
 ) -> list[list[Any]]:
     """The owner, the phase, the site and the worst error of each tensor that both runs have."""
-    with _SPOOL.open("rb", buffering=0) as spool, rounding_activations(loaded, kv_cache):
+    with _SPOOL.open("rb") as spool, rounding_activations(loaded, kv_cache):
         replayer = _Replayer(spool, index, [len(path["prompt"]) for path in paths])
         replayer.watch(loaded, paths)
     return [[*key, error] for key, error in replayer.errors.items()]

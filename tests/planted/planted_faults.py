@@ -231,10 +231,10 @@ def layer_skipped():
 
     @wraps(torch.nn.Module, "__call__")
     def _(original, module, *args, **kwargs):
-        output = original(module, *args, **kwargs)
         if not _is_second_layer(module, seen):
-            return output
-        hidden = args[0] if args else kwargs["hidden_states"]
+            return original(module, *args, **kwargs)
+        hidden = (args[0] if args else kwargs["hidden_states"]).clone()  # some add to it in place
+        output = original(module, *args, **kwargs)
         return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 

@@ -1,8 +1,11 @@
 """The real ipex-llm, on the CPU."""
 
+import sys
+
 import pytest
 
-from tests.running import MINI, planted_target, run_matrix
+from tests.checkpoints import model_table, small_checkpoint
+from tests.running import MINI, execute, planted_target, run_matrix
 from tests.stack_questions import (
     CHECKS,
     INT4_FAULTS,
@@ -46,3 +49,12 @@ def test_a_width_that_is_no_multiple_of_64_stays_in_float(run):
 def test_a_fault_has_a_script(run):
     faulty = planted_target("layer_skipped", dtype="int8", keys='stack = "ipex-llm"')
     assert_explained(run('checks = ["decode"]\n' + MINI + faulty))
+
+
+def test_a_saved_low_bit_model_is_an_artifact(run, tmp_path):
+    files = small_checkpoint(tmp_path / "mini")
+    save = "from ipex_llm.transformers import AutoModelForCausalLM as Auto; "
+    save += "Auto.from_pretrained('mini', load_in_low_bit='sym_int4').save_low_bit('saved')"
+    assert execute([sys.executable, "-c", save], tmp_path).returncode == 0
+    model = model_table(files, 'artifact = "saved"')
+    assert_healthy(run(CHECKS + model + target("healthy", "ipex-llm", ["int4"])), "int4")

@@ -36,3 +36,11 @@ def wrap_in_hpu_graph(model):
 
     model.register_forward_hook(reuse)
     return model
+
+
+class Stream:
+    """Dynamo looks for this class and the next."""
+
+
+class Event:
+    pass
