@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.running import COMMAND, MINI, execute, planted_target, run_matrix
 
 CHECKS = 'checks = ["load", "placement", "weights", "decode", "generate", "chat"]\n'
@@ -49,3 +51,16 @@ def assert_explained(run, *words):
     healthy.update(PT_HPU_LAZY_MODE="1", ONEDNN_MAX_CPU_ISA="AVX2")
     done = execute([sys.executable, script], run.folder, healthy)
     assert done.returncode == 0, done.stdout
+
+
+class QuantisingStack:
+    model = MINI
+
+    def test_healthy_cells_are_green(self, run):
+        cells = run(CHECKS + self.model + target("healthy", self.stack, self.dtypes))
+        for dtype in self.dtypes:
+            assert_healthy(cells, dtype)
+
+    @pytest.mark.parametrize("fault", INT4_FAULTS)
+    def test_a_fault_is_red_at_int4(self, tmp_path, fault):
+        assert_caught_at_int4(tmp_path, self.stack, fault, self.model)

@@ -123,3 +123,10 @@ def test_usage(tmp_path, arguments, status, words):
     assert (done.returncode, words in done.stdout) == (status, True), done.stdout
     assert "Traceback" not in done.stdout
     assert (tmp_path / "taken" / "run.json").read_text() == "kept"
+
+
+def test_requiring_a_kind_does_not_require_every_shipped_stack(run):
+    wanted = ["-m", "hpu and bf16 and load", "-k", "llama", "--conformance-require=hpu"]
+    done = run('extends = ["default"]\n', *wanted)
+    assert done.case(target="hpu")["verdict"] == "error"
+    assert done.case(target="hpu-lazy")["message"] == "Absent: optimum-habana is not installed."

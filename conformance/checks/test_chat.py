@@ -25,13 +25,8 @@ def _hold(cell: Cell, conversation: Reference) -> None:
     keys = ("earlier", "queries", "replies" if cell.is_engine else "steps")
     said = {key: truth[key] for key in keys}
     chat = cell.run("force_chat", paths[0].private, paths=[p.request() for p in paths], **said)
-    turns = zip(
-        paths,
-        chat["turns"],
-        (truth if cell.is_engine else chat)["replies"],
-        truth["replies"],
-        strict=True,
-    )
+    replies = (truth if cell.is_engine else chat)["replies"]
+    turns = zip(paths, chat["turns"], replies, truth["replies"], strict=True)
     for path, turn, reply, true_reply in turns:
         cell.judge(judge_forced(path, Observed.of(turn)), evidence="logits")
         if reply != true_reply:

@@ -7,6 +7,7 @@ inside `execute`. With `PASSES_ON = True`, unknown arguments reach it as `option
 import argparse
 import importlib
 import importlib.metadata
+import io
 import os
 import pkgutil
 import sys
@@ -43,6 +44,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text may not fit a console's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(
         prog="conformance",
         description="Judge LLMs on a device against a CPU fp32 reference.",

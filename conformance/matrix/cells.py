@@ -62,6 +62,8 @@ class Matrix:
     cells: dict[str, CellPlan]  # by the name that pytest shows, in the order of running
     as_written: dict[str, Any]  # with variables unexpanded
     scrubber: Scrubber
+    # The vendor targets of shipped matrices, of which no one Python can have all.
+    offered: frozenset[str] = frozenset()
 
     def runs(self, check: str) -> bool:
         """A lab's own checks all run, unless `checks` chooses among them."""

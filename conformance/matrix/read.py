@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from conformance import shipped
 from conformance.matrix import names
 from conformance.matrix.cells import Matrix, expand_cells
 from conformance.matrix.layers import Layers, MatrixError, locate, not_found
@@ -65,6 +66,12 @@ def read_matrix(
         cells=expand_cells(document, file),
         as_written=layers.table,
         scrubber=Scrubber([*secrets, *layers.variables.secret_defaults]),
+        offered=frozenset(
+            name
+            for name, target in document.targets.items()
+            if target.stack != "torch"
+            and layers.origin(("targets", name)).parent == shipped.MATRICES
+        ),
     )
 
 

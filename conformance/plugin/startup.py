@@ -104,5 +104,6 @@ def _required_targets(matrix: Matrix, wanted: list[str]) -> set[str]:
                 f"--conformance-require: {matrix.file} has no target or device {word!r}; "
                 + names.suggestion(word, targets)
             )
-        required |= matching
+        chosen = {name for name in matching if name.lower() == word or name not in matrix.offered}
+        required |= chosen or matching
     return required

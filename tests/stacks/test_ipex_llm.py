@@ -2,36 +2,19 @@
 
 import sys
 
-import pytest
-
 from tests.checkpoints import model_table, small_checkpoint
-from tests.running import MINI, execute, planted_target, run_matrix
+from tests.running import MINI, execute, planted_target
 from tests.stack_questions import (
     CHECKS,
-    INT4_FAULTS,
-    assert_caught_at_int4,
+    QuantisingStack,
     assert_explained,
     assert_healthy,
     target,
 )
 
-DTYPES = ["int8", "int4"]
 
-
-@pytest.fixture(scope="module")
-def cells(tmp_path_factory):
-    matrix = CHECKS + MINI + target("healthy", "ipex-llm", DTYPES)
-    return run_matrix(tmp_path_factory.mktemp("cells"), matrix)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_healthy_cell_is_green(cells, dtype):
-    assert_healthy(cells, dtype)
-
-
-@pytest.mark.parametrize("fault", INT4_FAULTS)
-def test_a_fault_is_red_at_int4(tmp_path, fault):
-    assert_caught_at_int4(tmp_path, "ipex-llm", fault)
+class TestIpexLlm(QuantisingStack):
+    stack, dtypes = "ipex-llm", ["int8", "int4"]
 
 
 def test_its_fp16_layers_refuse_the_cpu(run):

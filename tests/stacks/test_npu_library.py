@@ -1,35 +1,18 @@
 """The real Intel NPU library, on its CPU fallback."""
 
-import pytest
-
-from tests.running import MINI, planted_target, run_matrix
+from tests.running import MINI, planted_target
 from tests.stack_questions import (
-    CHECKS,
-    INT4_FAULTS,
-    assert_caught_at_int4,
+    QuantisingStack,
     assert_explained,
-    assert_healthy,
     target,
 )
 
-DTYPES = ["fp16", "int8", "int4"]
 MISTRAL = MINI.replace("llama", "mistral")  # whose attention the library does not replace
 
 
-@pytest.fixture(scope="module")
-def cells(tmp_path_factory):
-    matrix = CHECKS + MISTRAL + target("healthy", "npu-library", DTYPES)
-    return run_matrix(tmp_path_factory.mktemp("cells"), matrix)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_healthy_cell_is_green(cells, dtype):
-    assert_healthy(cells, dtype)
-
-
-@pytest.mark.parametrize("fault", INT4_FAULTS)
-def test_a_fault_is_red_at_int4(tmp_path, fault):
-    assert_caught_at_int4(tmp_path, "npu-library", fault, MISTRAL)
+class TestNpuLibrary(QuantisingStack):
+    stack, dtypes = "npu-library", ["fp16", "int8", "int4"]
+    model = MISTRAL
 
 
 def test_its_silent_fallbacks_are_red(run):

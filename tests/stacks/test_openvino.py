@@ -1,35 +1,18 @@
 """The real OpenVINO, on the CPU."""
 
-import pytest
-
 from tests.checkpoints import model_table, small_checkpoint
-from tests.running import MINI, planted_target, run_matrix
+from tests.running import MINI, planted_target
 from tests.stack_questions import (
     CHECKS,
-    INT4_FAULTS,
-    assert_caught_at_int4,
+    QuantisingStack,
     assert_explained,
     assert_healthy,
     target,
 )
 
-DTYPES = ["fp32", "int8", "int4"]
 
-
-@pytest.fixture(scope="module")
-def cells(tmp_path_factory):
-    matrix = CHECKS + MINI + target("healthy", "openvino", DTYPES)
-    return run_matrix(tmp_path_factory.mktemp("cells"), matrix)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_healthy_cell_is_green(cells, dtype):
-    assert_healthy(cells, dtype)
-
-
-@pytest.mark.parametrize("fault", INT4_FAULTS)
-def test_a_fault_is_red_at_int4(tmp_path, fault):
-    assert_caught_at_int4(tmp_path, "openvino", fault)
+class TestOpenvino(QuantisingStack):
+    stack, dtypes = "openvino", ["fp32", "int8", "int4"]
 
 
 def test_a_precision_that_is_not_the_cells_is_a_fallback(run):
