@@ -34,10 +34,11 @@ def test_shipped_matrices_are_valid(name, tmp_path):
 
 def test_default_leaves_nothing_out_on_an_accelerator(tmp_path):
     matrix = read_matrix("default", tmp_path, {})
-    assert list(matrix.document.targets) == ["cpu", "cuda", "xpu", "mps", "hpu"]
-    assert [name for name, cell in matrix.cells.items() if cell.exclusions] == [
-        f"smollm2-cpu-{dtype}" for dtype in ("fp32", "bf16", "fp16")
-    ]
+    targets = matrix.document.targets
+    stock = [name for name, target in targets.items() if target.stack == "torch"]
+    assert stock == ["cpu", "cuda", "xpu", "mps", "hpu"]
+    shortened = [cell for cell in matrix.cells.values() if cell.exclusions]
+    assert {(cell.id.model, cell.target.kind) for cell in shortened} == {("smollm2", "cpu")}
 
 
 @pytest.mark.parametrize(

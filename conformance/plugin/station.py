@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from conformance.diagnosis.diagnose import diagnose
 from conformance.matrix.cells import CellPlan
 from conformance.plugin.board import Board
 from conformance.plugin.news import News
@@ -19,6 +20,14 @@ from conformance.supervisor.trouble import Refused, Trouble
 
 IDLE_SECONDS = 5.0
 _CANARY_SECONDS = 180.0  # it has to import the stack
+# To take cards out for these would hide each case's true cause behind `device-lost`.
+_ALIKE_ON_EVERY_CARD = (
+    "connection-lost",
+    "missing-library",
+    "unsupported-dtype",
+    "unsupported-op",
+    "version-mismatch",
+)
 
 
 class Station:
@@ -127,8 +136,8 @@ def _canary(worker: Worker, plan: CellPlan, stack: dict[str, Any]) -> str | None
     except Refused:  # which says nothing of the card
         return None
     except Trouble as trouble:
-        is_about_software = trouble.message.startswith(("ImportError", "ModuleNotFoundError"))
-        if is_about_software or getattr(trouble, "cause", None) == "connection-lost":
+        cause = diagnose(trouble, Stage.PROBE, Verdict.ERROR, plan.target.kind).cause
+        if cause in _ALIKE_ON_EVERY_CARD or trouble.message.startswith("ImportError"):
             return None
         return f"a small test failed on it ({trouble})"
     return problem

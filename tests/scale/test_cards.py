@@ -116,3 +116,11 @@ def test_a_target_with_no_sound_card_is_an_error_and_no_regression(run, tmp_path
     finished = run(matrix)
     assert {(c["verdict"], c["cause"]) for c in finished.cases} == {("error", "device-lost")}
     assert "Device not found" in finished.header["sick_cards"][f"hpu:{FIRST} of gaudi"]
+
+
+def test_software_that_fails_on_any_card_takes_none_out(run, tmp_path):
+    matrix = 'checks = ["load"]\ndtypes = ["fp32"]\n' + MINI + gaudi_target(tmp_path, "hpu:0")
+    (tmp_path / "cards" / FIRST / "no-kernels").touch()
+    finished = run(matrix)
+    assert [(c["verdict"], c["cause"]) for c in finished.cases] == [("fail", "version-mismatch")]
+    assert finished.header["sick_cards"] == {}

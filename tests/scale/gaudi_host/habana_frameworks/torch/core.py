@@ -1,6 +1,7 @@
 """Each card is a folder in GAUDI_HOST, and serves one process at a time. Tensors stay on the CPU.
 
-Files in the folder give it a state: `dead`, `sick`, `held-up` (models wait), `no-fp16` (it aborts).
+Files in the folder give it a state: `dead`, `sick`, `held-up` (models wait), `no-fp16` (it aborts),
+`no-kernels` (the software is not built for it).
 """
 
 import fcntl
@@ -28,8 +29,14 @@ def acquire():
     return card
 
 
+def acquire_for_work():
+    if (acquire() / "no-kernels").exists():
+        raise RuntimeError("no kernel image is available for execution on the device")
+    return acquire()
+
+
 def place_model(model, device):
-    card = acquire()
+    card = acquire_for_work()
     (card / "used").touch()
     while (card / "held-up").exists():
         time.sleep(0.05)
@@ -41,7 +48,7 @@ def place_model(model, device):
 def place_tensor(tensor, *args, original=torch.Tensor.to, **kwargs):
     if args != ("hpu",):
         return original(tensor, *args, **kwargs)
-    return tensor + (acquire() / "sick").exists()
+    return tensor + (acquire_for_work() / "sick").exists()
 
 
 torch.nn.Module.to, torch.Tensor.to = place_model, place_tensor
