@@ -57,7 +57,7 @@ def _normaliser(trace: Trace) -> Floats:
 def _score(expected: Expected, score: float, due: float, limit: float, source: str) -> Finding:
     used = float(abs(score - due) / limit)
     problem = (
-        f"The score of {expected.name} is {score:.4f} where {source} {due:.4f}, "
+        f"The score of {expected.name} is {score:.4f} where {source} {due:.4f}: "
         f"{used:,.1f} times the {limit:.2g} allowed."
     )
     if not np.isfinite(used):

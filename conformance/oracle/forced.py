@@ -109,7 +109,7 @@ def _outsider(expected: Expected, trace: Trace) -> Finding | None:
 def _compare(name: str, trace: Trace, truth: Trace, allowed: Tolerance) -> Finding:
     def finding(what: str, error: float, limit: float) -> Finding:
         used = float(error / limit)
-        problem = f"On {name}, {what} is {error:.2g}, {used:,.1f} times the {limit:.2g} allowed."
+        problem = f"On {name}, {what} is {error:.2g}: {used:,.1f} times the {limit:.2g} allowed."
         return Finding(problem if used > 1 else None, used)
 
     def guard(what: str, errors: Floats, limits: Floats) -> Finding:

@@ -57,7 +57,7 @@ def judge_draws(draws: Draws, settings: Settings) -> Finding:
     distance = float(np.abs(positions - (np.arange(count) + 0.5) / count).max() + 0.5 / count)
     limit = float(np.sqrt(np.log(2 / FALSE_ALARM_RATE) / (2 * count)))
     problem = (
-        f"With {settings}, {count} tokens depart from their distribution by {distance:.2g}, "
+        f"With {settings}, {count} tokens depart from their distribution by {distance:.2g}: "
         f"{distance / limit:.1f} times the {limit:.2g} that chance explains."
     )
     return Finding(problem if distance > limit else None, distance / limit)

@@ -101,7 +101,8 @@ def _red_line(cell: CellSummary, matrix: Matrix) -> str:
         also = f" Also red: {', '.join(others) if len(others) < 5 else f'{len(others)} more'}."
     rerun = _command([*_program(), "run", _matrix_name(matrix.file), "-k", f"[{case.cell}]"])
     verdict = case.verdict.value.upper()
-    return f"{verdict} {case.cell} {case.check} ({case.cause}): {case.message}{also} Rerun: {rerun}"
+    message = case.message.removesuffix(".")  # an exception's text may have none
+    return f"{verdict} {case.cell} {case.check} ({case.cause}): {message}.{also} Rerun: {rerun}"
 
 
 def _matrix_name(file: Path) -> str:
