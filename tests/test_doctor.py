@@ -15,6 +15,11 @@ device = "cpu"
 stack = "ipex"
 env = { PYTHONPATH = "packages" }
 
+[targets.split]
+device = "cpu"
+cards = 2
+env = { PYTHONPATH = "no-accelerate" }
+
 [models.gone]
 source = "./gone"
 
@@ -45,14 +50,19 @@ def test_all_that_stands_in_the_way_is_named(tmp_path):
     package = tmp_path / "packages" / "intel_extension_for_pytorch-2.2.0.dist-info"
     package.mkdir(parents=True)
     (package / "METADATA").write_text("Name: intel-extension-for-pytorch\nVersion: 2.2.0\n")
+    (tmp_path / "no-accelerate").mkdir()
+    (tmp_path / "no-accelerate/sitecustomize.py").write_text(
+        "import sys; sys.modules['accelerate'] = None"
+    )
     done = doctor(tmp_path, MINI + CPU + ABSENT + "required = true\n" + UNWELL)
     assert done.returncode == 1
     for words in (
         "There is no Python at /no/such/python",
         "conflict intel-extension-for-pytorch needs torch==2.2.*, not 2.",
+        "split (torch on cpu): ERROR: transformers needs accelerate",
         "MISSING  gone: There is no model in",
         "MISSING  offline: nobody/nothing is not in the local cache",
-        "Not ready: target gaudi, target lost, target clash, model gone, model offline.",
+        "Not ready: target gaudi, target lost, target clash, target split, model gone, model off",
     ):
         assert words in done.stdout
 

@@ -7,6 +7,7 @@ from conformance.doctor.targets import Health, examine
 from conformance.matrix import names
 from conformance.matrix.cells import CellPlan, Matrix
 from conformance.matrix.schema import Target
+from conformance.results.phrases import counted
 from conformance.results.text import printable
 
 
@@ -71,7 +72,7 @@ def _of_matrix(matrix: Matrix, present: list[CellPlan], stock: Stock) -> Iterato
         for check in checks
     )
     yield ""
-    yield f"{matrix.file.name}: {total:,} cases, of which {to_run:,} would run here"
+    yield f"{matrix.file.name}: {counted(total, 'case')}, of which {to_run:,} would run here"
     if own := [check for check in checks if check not in names.CHECKS]:
         yield f"  checks   {', '.join(own)} must come from test files of your own"
     for name, problem in stock.problems.items():

@@ -48,8 +48,8 @@ def _health(target: Target) -> Health:
     health, timeout = Health(), min(target.timeout or _LONGEST_WAIT, _LONGEST_WAIT)
     with contextlib.closing(Slot()) as slot:
 
-        def ask(operation: str) -> Any:
-            worker = slot.get(replace(environments.for_target(target), ranks=1))
+        def ask(operation: str, ranks: int = 1) -> Any:
+            worker = slot.get(replace(environments.for_target(target), ranks=ranks))
             return worker.ask(operation, timeout, stack=target.stack_request)
 
         try:
@@ -57,14 +57,17 @@ def _health(target: Target) -> Health:
             if target.kind != "cpu" and not target.facts.is_remote:
                 health.cards = (ask("count_cards") or {}).get("ids", [])
             health.facts = ask("probe")
+            if 0 < len(health.cards) < target.cards:
+                lack = f"it needs {target.cards} cards and has {len(health.cards)}"
+                health.facts["absent"] = lack
+            if target.cards > 1 and health.is_present:
+                ask("requirements", ranks=2)  # ranks refuse to start without what they need
         except Trouble as trouble:
             outcome = diagnose(trouble, Stage.PROBE, Verdict.ERROR, target.kind)
             health.error = outcome.message
             if not isinstance(trouble, Refused):  # whose message has the next step
                 health.next_step = outcome.advice or advice_for(outcome.cause)
             return health
-    if 0 < len(health.cards) < target.cards:
-        health.facts["absent"] = f"it needs {target.cards} cards and has {len(health.cards)}"
     health.next_step = _next_step(target, health)
     return health
 

@@ -26,6 +26,7 @@ class Stack(stock.Stack):
     packages = (*stock.Stack.packages, "accelerate")
 
     def __init__(self, device: str, options: dict[str, Any]) -> None:
+        _require_software()
         super().__init__(device, options)
         self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if self.kind != "hpu":  # a process sees one Gaudi only
@@ -39,7 +40,6 @@ class Stack(stock.Stack):
             return super().read(files, **splitting, **arguments)
 
     def place(self, model: Any) -> Any:
-
         return self.with_options(model)  # each part is on its card already
 
     def fallbacks(self, model: Any) -> list[str]:
@@ -50,22 +50,8 @@ class Stack(stock.Stack):
 
     def _splitting(self, files: dict[str, Any]) -> dict[str, Any]:
         """The arguments with which this release of transformers splits the model."""
-        import transformers
-
         from ..pretrained import load_config
 
-        release = transformers.__version__
-        if tuple(map(int, release.split(".")[:2])) < _OLDEST_TRANSFORMERS:
-            raise Refusal(
-                f"transformers {release} cannot split a model: install 4.51 or later, or remove "
-                "`cards`.",
-                cause="version-mismatch",
-            )
-        if not importlib.util.find_spec("accelerate"):
-            raise Refusal(
-                f"transformers needs accelerate to split a model: install it for {sys.executable}.",
-                cause="missing-library",
-            )
         if why := _why_unsplittable(load_config(files), self.ranks):
             raise Refusal(f"{why}: exclude the model on this target.", blame="model")
         if importlib.util.find_spec("transformers.distributed"):
@@ -91,6 +77,23 @@ class Stack(stock.Stack):
             rank=self.rank,
             world_size=self.ranks,
             timeout=_NEVER,
+        )
+
+
+def _require_software() -> None:
+    import transformers
+
+    release = transformers.__version__
+    if tuple(map(int, release.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+        raise Refusal(
+            f"transformers {release} cannot split a model: install 4.51 or later, or remove "
+            "`cards`.",
+            cause="version-mismatch",
+        )
+    if not importlib.util.find_spec("accelerate"):
+        raise Refusal(
+            f"transformers needs accelerate to split a model: install it for {sys.executable}.",
+            cause="missing-library",
         )
 
 
