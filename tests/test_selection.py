@@ -1,6 +1,7 @@
 """Ids, markers, options and exit codes, as a pytest user expects them."""
 
 import re
+import subprocess
 import sys
 
 import pytest
@@ -41,6 +42,15 @@ def test_selecting(arguments, count, pattern):
     cases = collected("--strict-markers", *arguments)
     assert len(cases) == count
     assert all(re.search(pattern, case) for case in cases)
+
+
+def test_a_reader_that_stops_early_gets_no_traceback(tmp_path):
+    command = [*COMMAND, "run", "--collect-only", "-q"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 1
 
 
 def test_a_projects_pytest_settings_cannot_drop_the_checks(tmp_path):
@@ -85,6 +95,7 @@ def test_skips_beside_a_pass_exit_0_and_pytest_never_imports_torch(run, tmp_path
     finished = run('lab = "haifa"\n' + SMALL + CPU + ABSENT + rule, "-p", "spy")
     assert finished.status == 0
     assert "has torch: False" in finished.output
+    assert "\nmini-cpu-fp32 .s\n" in finished.output  # and no mark for the absent target
     assert "not today" in finished.case(target="cpu", check="placement", verdict="skip")["message"]
     assert finished.header["lab"] == "haifa"
     assert {"torch", "transformers"} <= set(finished.header["targets"]["cpu"]["versions"])

@@ -68,7 +68,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest and not getattr(command, "PASSES_ON", False):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
-        return int(command.execute(options))
+        status = int(command.execute(options))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`; Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except UsageError as error:
         print(f"ERROR: {error}", file=sys.stderr)
         return USAGE_ERROR

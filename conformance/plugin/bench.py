@@ -65,6 +65,10 @@ class Bench:
             self._obstacles[name] = obstacle_in(note, name in self._required)
         return self._obstacles[name]
 
+    def is_absent(self, target: str) -> bool:
+        obstacle = self._obstacles.get(target)
+        return obstacle is not None and obstacle.verdict is Verdict.SKIP
+
     def run(self, cell: Cell, check: str, ask: Callable[[], None]) -> Case:
         started, note = time.monotonic(), None
         cell.notes, earlier_requests = Notes(), len(cell.seat.requests)

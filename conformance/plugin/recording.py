@@ -95,6 +95,8 @@ class Recording:
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
         if getattr(report, "conformance_verdict", None) == Verdict.ERROR.value:
             return "error", "E", "ERROR"
+        if getattr(report, "conformance_is_absent", False):  # its marks would bury the others
+            return "skipped", "", "SKIPPED"
         return None
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -96,7 +96,8 @@ class Running:
         cell = arguments[FIXTURE]
         if self._progress and not cell.plan.why_excluded(check):
             unusable = self._bench.obstacle(cell.plan, check)  # then one line serves the target
-            self._progress.enter(cell.plan.id.target if unusable else str(cell.plan.id))
+            if not self._bench.is_absent(cell.plan.id.target):
+                self._progress.enter(cell.plan.id.target if unusable else str(cell.plan.id))
         ask = partial(pyfuncitem.obj, **arguments)
         if check not in names.CHECKS:
             ask = partial(as_own_check, cell, pyfuncitem.path, ask)
@@ -121,6 +122,8 @@ class Running:
             plan = self._matrix.cells[cell_name_of(item)]
             item.stash[CASE] = case_of_setup(plan, check, report, self._matrix.scrubber)
         if report.when != "teardown" and CASE in item.stash:
-            report.conformance_verdict = item.stash[CASE].verdict.value
-            report.conformance_case = item.stash[CASE].model_dump_json()
+            case = item.stash[CASE]
+            report.conformance_verdict = case.verdict.value
+            report.conformance_is_absent = report.skipped and self._bench.is_absent(case.target)
+            report.conformance_case = case.model_dump_json()
         return report
