@@ -1,10 +1,14 @@
 """Parts of the worker, called in this process."""
 
+import gc
+import types
+import weakref
+
 import pytest
 import transformers
 
 from conformance import shipped
-from conformance.worker import boundaries, hub, limits, loading, tokenizing, truth
+from conformance.worker import boundaries, hub, limits, loading, server, tokenizing, truth
 from conformance.worker.miniatures.build import build_miniature
 
 INPUTS = shipped.fixture("prompts")["tokenizer"]
@@ -129,3 +133,18 @@ def test_offline_a_model_that_transformers_cached_is_used(tmp_path, monkeypatch,
 def test_a_tied_miniature_does_not_echo_its_input(tmp_path):
     loaded = loading.load_for_reference(miniature(tmp_path, "gemma2"), "fp32")
     assert len(set(truth.greedy_path(loaded, "p", list(range(300, 320)), 16)["tokens"])) > 4
+
+
+def test_a_model_in_a_cycle_is_freed_after_its_memory_was_read():
+    class Model:
+        stack = types.SimpleNamespace(memory_in_use=lambda: 7, release=lambda: None)
+
+    worker = server._Server()
+    worker.loaded = Model()
+    worker.loaded.itself, alive = worker.loaded, weakref.ref(worker.loaded)
+    try:
+        assert worker.perform("device_memory", {}) == 7
+        worker.perform("unload", {})
+        assert alive() is None
+    finally:
+        gc.unfreeze()

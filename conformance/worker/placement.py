@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import re
 import warnings
 from collections.abc import Iterator
@@ -105,8 +104,3 @@ def _float_weights(loaded: Loaded) -> list[dict[str, Any]]:
             }
         )
     return weights
-
-
-def device_memory(loaded: Loaded) -> int | None:
-    gc.collect()
-    return loaded.stack.memory_in_use()

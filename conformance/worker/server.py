@@ -38,7 +38,6 @@ FREE_OPERATIONS = {
 # These take the loaded model as their first argument.
 MODEL_OPERATIONS = {
     "observe_placement": "placement",
-    "device_memory": "placement",
     "digest_matrices": "schemes",
     "read_matrix": "schemes",
     "adopt_matrix": "adoption",
@@ -72,6 +71,7 @@ class _Server:
     def __init__(self) -> None:
         self.loaded: Any = None
         self.is_engine = False
+        self._model_is_frozen = False
 
     def perform(self, operation: str, arguments: dict[str, Any]) -> Any:
         if operation in FREE_OPERATIONS:
@@ -80,6 +80,8 @@ class _Server:
             return getattr(self.loaded, operation)(**arguments)
         if operation in MODEL_OPERATIONS:
             return _function(MODEL_OPERATIONS[operation], operation)(self.loaded, **arguments)
+        if operation == "device_memory":
+            return self.device_memory()
         self.unload()
         if operation == "unload":
             return None
@@ -88,9 +90,19 @@ class _Server:
         self.is_engine = report.get("is_engine", False)
         return report
 
+    def device_memory(self) -> int | None:
+        gc.collect()
+        if not self._model_is_frozen:  # or every reading would scan all imported code again
+            gc.freeze()
+            self._model_is_frozen = True
+        return self.loaded.stack.memory_in_use()
+
     def unload(self) -> None:
         if self.loaded is not None:
             stack, self.loaded = self.loaded.stack, None
+            if self._model_is_frozen:
+                gc.unfreeze()
+                self._model_is_frozen = False
             gc.collect()
             gc.freeze()  # what is left is imported code, which takes long to scan each time
             stack.release()
