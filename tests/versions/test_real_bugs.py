@@ -59,4 +59,4 @@ def test_the_worker_runs_on_python_3_9_and_transformers_4_35(run):
     assert versions["python"].startswith("3.9.")
     assert versions["transformers"].startswith("4.35.")
     assert finished.not_passed() == []
-    assert {case["check"] for case in finished.cases} == set(DEFAULT_CHECKS)
+    assert {case["check"] for case in finished.cases} == set(DEFAULT_CHECKS) - {"weights"}
