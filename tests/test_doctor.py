@@ -62,7 +62,8 @@ def test_all_that_stands_in_the_way_is_named(tmp_path):
         "split (torch on cpu): ERROR: transformers needs accelerate",
         "MISSING  gone: There is no model in",
         "MISSING  offline: nobody/nothing is not in the local cache",
-        "Not ready: target gaudi, target lost, target clash, target split, model gone, model off",
+        "Not ready: target gaudi, target lost, target clash, target split, "
+        "model gone, model offline.",
     ):
         assert words in done.stdout
 

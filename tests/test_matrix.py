@@ -37,8 +37,10 @@ def test_default_leaves_nothing_out_on_an_accelerator(tmp_path):
     targets = matrix.document.targets
     stock = [name for name, target in targets.items() if target.stack == "torch"]
     assert stock == ["cpu", "cuda", "xpu", "mps", "hpu"]
-    shortened = [cell for cell in matrix.cells.values() if cell.exclusions]
-    assert {(cell.id.model, cell.target.kind) for cell in shortened} == {("smollm2", "cpu")}
+    cells = matrix.cells.values()
+    on_a_cpu = [c.id for c in cells if (c.id.model, c.target.kind) == ("smollm2", "cpu")]
+    assert [cell.id for cell in cells if cell.exclusions] == on_a_cpu
+    assert len(on_a_cpu) == 14
 
 
 @pytest.mark.parametrize(
