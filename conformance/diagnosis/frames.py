@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 _TRACEBACK = "Traceback (most recent call last):"
 _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*most recent call first\):$", re.M)
+# Python dumps the innermost 100 frames of a thread, and torch.compile goes deeper.
+_SERVES_OR_IS_CUT = re.compile(r" in serve$|^  \.\.\.$", re.M)
 _FRAME = re.compile(r'^  File "([^"\n]+)", line (\d+),? in (\S+)(?:\n    (\S.*))?', re.M)
 _INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages/|(?=transformers_modules/))")
 OWN_STACK = "own-stack/"  # the worker files a lab's stack under this name
@@ -42,11 +44,13 @@ class Frame(NamedTuple):
 
 def frames_in(log: str) -> list[Frame]:
     """Outermost first. After a crash or a hang, those of the thread that served the request."""
-    threads = [part for part in _DUMPED_THREAD.split(log)[1:] if " in serve\n" in part]
+    threads = [part for part in _DUMPED_THREAD.split(log)[1:] if _SERVES_OR_IS_CUT.search(part)]
     if not threads or _TRACEBACK in log[log.rindex(threads[-1]) :]:
         return _parsed(log.rpartition(_TRACEBACK)[2]) if _TRACEBACK in log else []
     frames = _parsed(threads[-1])[::-1]
-    start = next(at for at, frame in enumerate(frames) if frame.function == "serve")
+    start = next((at for at, frame in enumerate(frames) if frame.function == "serve"), None)
+    if start is None:
+        return frames
     ours = frames[start].file.rpartition("/")[0]
     return [frame for frame in frames[start:] if not frame.file.startswith(ours)]
 

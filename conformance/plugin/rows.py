@@ -6,10 +6,11 @@ from conformance.plugin.detail import scrubbed
 from conformance.plugin.known import held_to_known
 from conformance.plugin.privacy import fit_to_keep
 from conformance.results.case import Case
+from conformance.results.excerpts import excerpt
 from conformance.results.folder import now
 from conformance.results.outcome import Outcome
 from conformance.results.secrets import Scrubber
-from conformance.results.text import last_lines, one_line
+from conformance.results.text import one_line
 
 
 def row(
@@ -30,7 +31,7 @@ def row(
         message=line(outcome.message) or "",
         advice=line(outcome.advice or advice_for(outcome.cause)),
         location=line(outcome.location),
-        log=last_lines(scrubber.text(log)) if log else None,
+        log=excerpt(scrubber.text(log)) if log else None,
         note=line(note),
         tolerance_used=notes.tolerance_used,
         evidence=notes.evidence,

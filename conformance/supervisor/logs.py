@@ -1,5 +1,7 @@
 """The ends of workers' logs."""
 
+from conformance.results.excerpts import with_short_stacks
+
 _KEPT_BYTES = 64 << 10
 _LINES_OF_ALL_RANKS = 36  # what a case's log has room for
 
@@ -31,6 +33,9 @@ def of_all_ranks(logs: list[str], suspect: int | None) -> str:
     share = max(1, _LINES_OF_ALL_RANKS // len(logs) - 1)
     parts = []
     for rank in sorted(range(len(logs)), key=lambda rank: rank == suspect):
-        lines = logs[rank].splitlines()
-        parts += [f"--- rank {rank} ---", *(lines if rank == suspect else lines[-share:])]
+        if rank == suspect:
+            lines = logs[rank].splitlines()
+        else:
+            lines = with_short_stacks(logs[rank], 1 if share < 10 else 3).splitlines()[-share:]
+        parts += [f"--- rank {rank} ---", *lines]
     return "\n".join(parts) + "\n"

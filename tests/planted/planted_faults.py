@@ -168,7 +168,9 @@ def leaks():
 
 
 def segfaults():
-    def fault():
+    def fault(depth=50):  # Python's dump of so many frames is longer than a case's log
+        if depth:
+            fault(depth - 1)
         os.write(2, f"about to fault, using {os.environ.get('VENDOR_API_KEY')}\n".encode())
         os.kill(os.getpid(), signal.SIGSEGV)
 
