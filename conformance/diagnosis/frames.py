@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
-_TRACEBACK = "Traceback (most recent call last):"
-_DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*most recent call first\):$", re.M)
+from conformance.results.excerpts import THREAD_HEADING, TRACEBACK_HEADING
+
+_DUMPED_THREAD = re.compile(f"{THREAD_HEADING}$", re.M)
 # Python dumps the innermost 100 frames of a thread, and torch.compile goes deeper.
 _SERVES_OR_IS_CUT = re.compile(r" in serve$|^  \.\.\.$", re.M)
 _FRAME = re.compile(r'^  File "([^"\n]+)", line (\d+),? in (\S+)(?:\n    (\S.*))?', re.M)
@@ -45,8 +46,8 @@ class Frame(NamedTuple):
 def frames_in(log: str) -> list[Frame]:
     """Outermost first. After a crash or a hang, those of the thread that served the request."""
     threads = [part for part in _DUMPED_THREAD.split(log)[1:] if _SERVES_OR_IS_CUT.search(part)]
-    if not threads or _TRACEBACK in log[log.rindex(threads[-1]) :]:
-        return _parsed(log.rpartition(_TRACEBACK)[2]) if _TRACEBACK in log else []
+    if not threads or TRACEBACK_HEADING in log[log.rindex(threads[-1]) :]:
+        return _parsed(log.rpartition(TRACEBACK_HEADING)[2]) if TRACEBACK_HEADING in log else []
     frames = _parsed(threads[-1])[::-1]
     start = next((at for at, frame in enumerate(frames) if frame.function == "serve"), None)
     if start is None:
@@ -56,7 +57,7 @@ def frames_in(log: str) -> list[Frame]:
 
 
 def before_the_traceback(log: str) -> str:
-    return log.rpartition(_TRACEBACK)[0] or log
+    return log.rpartition(TRACEBACK_HEADING)[0] or log
 
 
 def _parsed(text: str) -> list[Frame]:

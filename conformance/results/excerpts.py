@@ -9,12 +9,14 @@ import re
 from conformance.results.phrases import counted
 from conformance.results.text import last_lines, printable
 
+THREAD_HEADING = r"^(?:Current thread|Thread|Stack) .*most recent call first\):"
+TRACEBACK_HEADING = "Traceback (most recent call last):"
 _FRAMES = 12
 _FRAMES_OF_EARLIER_STACKS = 3
 _LINES_AFTER = 20
 _LINE_CHARACTERS = 400
-_THREAD = r"^(?:Current thread|Thread|Stack) .*most recent call first\):\n(?:  .*\n)*"
-_TRACEBACK = r"^Traceback \(most recent call last\):\n(?:  .*\n)*"
+_THREAD = rf"{THREAD_HEADING}\n(?:  .*\n)*"
+_TRACEBACK = rf"^{re.escape(TRACEBACK_HEADING)}\n(?:  .*\n)*"
 _STACK = re.compile(rf"(?P<dump>(?:{_THREAD}\n?)+)|{_TRACEBACK}", re.M)
 _FRAME = re.compile(r"^  \S.*\n(?:   .*\n)*", re.M)  # with its line of code
 _EXTENSION_MODULES = re.compile(r"^Extension modules: .*\n?", re.M)

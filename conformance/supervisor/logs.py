@@ -31,11 +31,12 @@ def of_all_ranks(logs: list[str], suspect: int | None) -> str:
     if len(logs) == 1:
         return logs[0]
     share = max(1, _LINES_OF_ALL_RANKS // len(logs) - 1)
+    frames = 1 if share < 10 else 3  # so few that the innermost is among a rank's last lines
     parts = []
     for rank in sorted(range(len(logs)), key=lambda rank: rank == suspect):
         if rank == suspect:
             lines = logs[rank].splitlines()
         else:
-            lines = with_short_stacks(logs[rank], 1 if share < 10 else 3).splitlines()[-share:]
+            lines = with_short_stacks(logs[rank], frames).splitlines()[-share:]
         parts += [f"--- rank {rank} ---", *lines]
     return "\n".join(parts) + "\n"
