@@ -34,7 +34,7 @@ from conformance.oracle.trace import worst
 from conformance.references.questions import STEPS
 from conformance.worker.measure.traces import summarise
 from conformance.worker.model import generation, loading
-from conformance.worker.protocol import ModelFiles
+from conformance.worker.protocol import ModelFiles, StackSpec
 from conformance.worker.reference import truth
 
 MODELS = ("smollm2", "llama-mini", "mixtral-mini")  # as the matrix `full` defines them
@@ -57,10 +57,12 @@ class Trial:
 class Subject:
     """A model in one dtype, with its reference and control."""
 
-    def __init__(self, files: ModelFiles, dtype: str, paths: Any, truths: Any) -> None:
+    def __init__(self, files: ModelFiles, dtype: str, device: str, paths: Any, truths: Any) -> None:
         self.loaded = loading.load_for_reference(files, dtype)
         controls = [None] * len(paths) if dtype == "fp32" else truth.control(self.loaded, paths)
         self.paths = [expected_from(p, dtype, c) for p, c in zip(paths, controls, strict=True)]
+        if device != "cpu":
+            self.loaded = loading.load(files, dtype, StackSpec(device=device))
         self.truths = truths
         self.files, self.dtype = files, dtype
 
@@ -95,14 +97,14 @@ class Subject:
         return SCALING_ERRORS[index] if index < len(SCALING_ERRORS) else None
 
 
-def subjects(name: str, dtypes: list[str], scratch: Path) -> Iterator[tuple[str, Subject]]:
+def subjects(name: str, dtypes: list[str], device: str, scratch: Path) -> Iterator[tuple[str, Subject]]:
     files = files_of(name, scratch)
     reference = loading.load_for_reference(files, "fp32")
     prompts = shipped.fixture("prompts")["decode"]
     paths = truth.true_continuations(reference, prompts, STEPS).paths
     truths = [truth.last_scores(reference, [p.prompt + p.tokens[:-1]], STEPS)[0] for p in paths]
     for dtype in dtypes:
-        yield dtype, Subject(files, dtype, paths, truths)
+        yield dtype, Subject(files, dtype, device, paths, truths)
 
 
 def trials_of(model: str, dtype: str, subject: Subject) -> Iterator[Trial]:
@@ -160,13 +162,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--dtypes", nargs="+", choices=FLOAT_DTYPES, default=FLOAT_DTYPES)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--device", default="cpu", help="where the faults of `rules` run")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     trials, smallest, scores = [], {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # where activations are spooled
         for model in options.models:
-            for dtype, subject in subjects(model, options.dtypes, Path(scratch)):
+            for dtype, subject in subjects(model, options.dtypes, options.device, Path(scratch)):
                 if "rules" in options.parts:
                     trials += trials_of(model, dtype, subject)
                     smallest[model, dtype] = subject.smallest_visible_error()

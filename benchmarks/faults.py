@@ -66,7 +66,7 @@ def _(patch: Patch) -> None:
 def _(patch: Patch) -> None:
     rotary = patch.model.model.rotary_emb
     count = len(rotary.inv_freq)
-    patch.set(rotary, "inv_freq", rotary.inv_freq / 1.1 ** (torch.arange(count) / count))
+    patch.set(rotary, "inv_freq", rotary.inv_freq / 1.1 ** (torch.arange(count) / count).to(patch.device))
 
 
 @fault("RoPE turned the wrong way")
@@ -82,7 +82,7 @@ def _(patch: Patch) -> None:
 @fault("one head zeroed")
 def _(patch: Patch) -> None:
     def kernel(attend: Any, *qkv: Tensor, **settings: Any) -> Any:
-        return attend(*qkv, **settings).index_fill(1, torch.tensor([0]), 0)
+        return attend(*qkv, **settings).index_fill(1, torch.tensor([0]).to(patch.device), 0)
 
     patch.attention(kernel, one_layer=True)
 
@@ -99,7 +99,7 @@ def _(patch: Patch) -> None:
 def _(patch: Patch) -> None:
     def kernel(attend: Any, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Any:
         if (length := query.shape[-2]) > 1:
-            settings.update(is_causal=False, attn_mask=torch.ones(length, length).tril(1).bool())
+            settings.update(is_causal=False, attn_mask=torch.ones(length, length, device=patch.device).tril(1).bool())
         return attend(query, key, value, **settings)
 
     patch.attention(kernel)
@@ -174,7 +174,7 @@ def _(patch: Patch) -> None:
 
 @fault("NaN in one logit at one step")
 def _(patch: Patch) -> None:
-    _every_32nd_step(patch, lambda x: x.index_fill(-1, torch.tensor([900]), torch.nan))
+    _every_32nd_step(patch, lambda x: x.index_fill(-1, torch.tensor([900]).to(x.device), torch.nan))
 
 
 @fault("an unlikely token jumps to the top at one step")

@@ -15,7 +15,7 @@ class Patch(ExitStack):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.device = model, model.device
         self.layers = model.model.layers
         self.layer = self.layers[len(self.layers) // 2]  # where a fault in one layer goes
         self._running = None

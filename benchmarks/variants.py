@@ -37,7 +37,7 @@ def _(patch: Patch) -> None:
     def kernel(attend: Any, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Any:
         length, mask = query.shape[-2], settings.get("attn_mask")
         if mask is None and length > 1:
-            mask = torch.ones(length, length).tril().bool()
+            mask = query.new_ones(length, length).tril().bool()
         settings.update(is_causal=False, attn_mask=None if mask is None else mask.flip(-1))
         return attend(query, key.flip(-2), value.flip(-2), **settings)
 
@@ -96,10 +96,10 @@ def _(patch: Patch) -> None:
         key, value = (each.repeat_interleave(groups, 1).float() for each in (key, value))
         allowed = settings.get("attn_mask")
         if allowed is None:
-            allowed = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
+            allowed = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
             allowed = allowed.tril() if settings.get("is_causal") else allowed
-        peak = torch.full((*query.shape[:-1], 1), -1e30)
-        total, output = torch.zeros_like(peak), torch.zeros(query.shape)
+        peak = torch.full((*query.shape[:-1], 1), -1e30, device=query.device)
+        total, output = torch.zeros_like(peak), peak.new_zeros(query.shape)
         for start in range(0, key.shape[-2], _TILE):
             tile = slice(start, start + _TILE)
             scores = query.float() @ key[..., tile, :].mT * settings["scale"]
@@ -147,4 +147,4 @@ def _(patch: Patch) -> None:
 def _(patch: Patch) -> None:
     dtype = patch.model.dtype
     patch.after(patch.model.model.embed_tokens, Tensor.float)
-    patch.enter_context(torch.autocast("cpu", dtype, enabled=dtype != torch.float32))
+    patch.enter_context(torch.autocast(patch.device.type, dtype, enabled=dtype != torch.float32))
