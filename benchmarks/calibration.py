@@ -97,7 +97,9 @@ class Subject:
         return SCALING_ERRORS[index] if index < len(SCALING_ERRORS) else None
 
 
-def subjects(name: str, dtypes: list[str], device: str, scratch: Path) -> Iterator[tuple[str, Subject]]:
+def subjects(
+    name: str, dtypes: list[str], device: str, scratch: Path
+) -> Iterator[tuple[str, Subject]]:
     files = files_of(name, scratch)
     reference = loading.load_for_reference(files, "fp32")
     prompts = shipped.fixture("prompts")["decode"]

@@ -66,7 +66,9 @@ def _(patch: Patch) -> None:
 def _(patch: Patch) -> None:
     rotary = patch.model.model.rotary_emb
     count = len(rotary.inv_freq)
-    patch.set(rotary, "inv_freq", rotary.inv_freq / 1.1 ** (torch.arange(count) / count).to(patch.device))
+    patch.set(
+        rotary, "inv_freq", rotary.inv_freq / 1.1 ** (torch.arange(count) / count).to(patch.device)
+    )
 
 
 @fault("RoPE turned the wrong way")
@@ -99,7 +101,10 @@ def _(patch: Patch) -> None:
 def _(patch: Patch) -> None:
     def kernel(attend: Any, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Any:
         if (length := query.shape[-2]) > 1:
-            settings.update(is_causal=False, attn_mask=torch.ones(length, length, device=patch.device).tril(1).bool())
+            settings.update(
+                is_causal=False,
+                attn_mask=torch.ones(length, length, device=patch.device).tril(1).bool(),
+            )
         return attend(query, key, value, **settings)
 
     patch.attention(kernel)

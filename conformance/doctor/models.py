@@ -1,65 +1,95 @@
-"""Look for a matrix's models without downloading their weights."""
+"""Look for a matrix's models without downloading their weights, and find out their sizes."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from conformance.matrix.cells import CellPlan
 from conformance.references.checkpoints import has_other_source
-from conformance.references.memory_budget import bytes_needed
+from conformance.references.miniatures import build_request
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment, Worker
 from conformance.supervisor.errors import WorkerError
-from conformance.worker.protocol import Availability, Source, Survey
+from conformance.worker.protocol import (
+    Availability,
+    HostReport,
+    MeasureHost,
+    ModelFiles,
+    ModelSize,
+    Request,
+    SizeMiniature,
+    Source,
+    Survey,
+)
 
 _LONGEST_WAIT = 120.0
-Wanted = tuple[str, str | None, str]  # a source, its revision, and its `load` as JSON
+Wanted = tuple[str | None, str | None, str, int | None]  # source, revision, `load` as JSON, layers
+Users = dict[str, tuple[CellPlan, bool]]  # by model: a cell, and whether this is its reference
+
+
+@dataclass(frozen=True)
+class SizedModel:
+    """A model that is no ordinary miniature, and the host of its reference."""
+
+    cell: CellPlan
+    size: ModelSize
+    host: HostReport
+    is_here: bool
 
 
 @dataclass
 class ModelSurvey:
-    """Which of a matrix's models are unavailable or still to download, and their memory needs."""
+    """Which of a matrix's models are unavailable, and how large the others are."""
 
     problems: dict[str, str] = field(default_factory=dict)  # by model
-    to_download: set[str] = field(default_factory=set)
-    # The bytes that a model's reference needs, and those that its host has free.
-    memory: dict[str, tuple[float, int]] = field(default_factory=dict)
+    sized: dict[str, SizedModel] = field(default_factory=dict)
 
 
 def look_for_models(cells: list[CellPlan]) -> ModelSurvey:
     survey = ModelSurvey()
-    # Each source with the models that need it, and whether it is their reference.
-    places: dict[Environment, dict[Wanted, set[tuple[str, bool]]]] = {}
+    places: dict[Environment, dict[Wanted, Users]] = {}
     for cell in {(cell.id.model, cell.id.target): cell for cell in cells}.values():
         model, reference = cell.model, cell.reference
-        if model.source is None:
+        if model.source is None and not model.is_wide:
             continue
-        own = (model.source, model.revision, json.dumps(model.load, sort_keys=True))
-        true = (reference.source or own[0], reference.revision, own[2])
+        own = (model.source, model.revision, json.dumps(model.load, sort_keys=True), model.layers)
+        true = (reference.source or own[0], reference.revision, *own[2:])
         for environment, wanted, is_reference in (
             (environments.for_files(cell.target), own, False),
             (environments.for_reference(cell), true if has_other_source(cell) else own, True),
         ):
-            users = places.setdefault(environment, {}).setdefault(wanted, set())
-            users.add((cell.id.model, is_reference and not model.is_miniature))
+            users = places.setdefault(environment, {}).setdefault(wanted, {})
+            if is_reference or cell.id.model not in users:
+                users[cell.id.model] = cell, is_reference
     for environment, sources in places.items():
-        _look(environment, sources, survey)
+        try:
+            with Worker(environment) as worker:
+                _look(lambda request: worker.ask(request, _LONGEST_WAIT), sources, survey)
+        except WorkerError as error:
+            for name in (name for users in sources.values() for name in users):
+                survey.problems[name] = f"It cannot be looked for: {error}"
     return survey
 
 
 def _look(
-    environment: Environment, sources: dict[Wanted, set[tuple[str, bool]]], survey: ModelSurvey
+    ask: Callable[[Request[Any]], Any], sources: dict[Wanted, Users], survey: ModelSurvey
 ) -> None:
-    asked = [Source(name, revision, json.loads(load)) for name, revision, load in sources]
-    try:
-        with Worker(environment) as worker:
-            answers = worker.ask(Survey(asked), _LONGEST_WAIT)
-    except WorkerError as error:
-        answers = [Availability(f"It cannot be looked for: {error}")] * len(sources)
-    for users, found in zip(sources.values(), answers, strict=True):
-        for name, is_reference in users:
-            if problem := found.problem or (found.weights_fault if is_reference else None):
+    asked = [Source(name, rev, json.loads(load), n) for name, rev, load, n in sources if name]
+    answers, host = iter(ask(Survey(asked))), ask(MeasureHost())
+    for wanted, users in sources.items():
+        found: Availability = next(answers) if wanted[0] else Availability()
+        for name, (cell, is_reference) in users.items():
+            model = cell.model
+            needs_weights = is_reference and not model.is_miniature
+            if problem := found.problem or (found.weights_fault if needs_weights else None):
                 survey.problems[name] = problem
-            elif is_reference:
-                survey.memory[name] = bytes_needed(found.parameters), found.free_bytes
-                if not found.is_here:
-                    survey.to_download.add(name)
+            elif needs_weights:
+                survey.sized[name] = SizedModel(cell, found.size, host, found.is_here)
+            elif is_reference and model.is_wide:
+                files = ModelFiles(found.folder, "", model.trust_remote_code, model.auto_class)
+                try:
+                    size = ask(SizeMiniature(build_request(model, files)))
+                    survey.sized[name] = SizedModel(cell, size, host, is_here=True)
+                except WorkerError as error:
+                    survey.problems[name] = str(error)

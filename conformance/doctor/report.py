@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from conformance.doctor.estimates import Estimates
 from conformance.doctor.models import ModelSurvey, look_for_models
 from conformance.doctor.targets import Health, examine
 from conformance.matrix import names
@@ -26,14 +27,15 @@ def print_report(matrix: Matrix, show: Callable[[str], None]) -> bool:
     present = [cell for cell in matrix.cells.values() if healths[cell.id.target].is_present]
     survey = look_for_models(present or list(matrix.cells.values()))
     say(_of_matrix(matrix, present, survey))
+    estimates = Estimates(present, matrix.document.checks, survey)
+    say(estimates.lines())
 
     obstacles = [
         f"target {name}"
         for name, health in healths.items()
         if health.error or (targets[name].required and not health.is_present)
     ]
-    too_large = [name for name, (needed, free) in survey.memory.items() if needed > free]
-    obstacles += [f"model {name}" for name in (*survey.problems, *too_large)]
+    obstacles += [*(f"model {name}" for name in survey.problems), *estimates.obstacles]
     if not present:
         obstacles.append("no target is present")
     show(f"\nNot ready: {', '.join(obstacles)}." if obstacles else "\nReady to run.")
@@ -80,19 +82,3 @@ def _of_matrix(matrix: Matrix, present: list[CellPlan], survey: ModelSurvey) -> 
         yield f"  warning  {unmatched}"
     for name, problem in survey.problems.items():
         yield f"  MISSING  {name}: {problem}"
-    if survey.to_download:
-        yield f"  download {', '.join(sorted(survey.to_download))}, on the first run"
-    sized = {name: sizes for name, sizes in survey.memory.items() if sizes[0]}
-    if sized:
-        name = max(sized, key=sized.__getitem__)
-        needed, free = sized[name]
-        yield (
-            f"  memory   the largest reference, {name}, needs {needed / 1e9:,.1f} GB; "
-            f"its host has {free / 1e9:,.1f} GB free"
-        )
-        if needed > free:
-            yield "  next     Run `conformance references` on a larger host, or use a miniature."
-    elif not survey.memory and not survey.problems:
-        yield "  memory   under 1.1 GB for a reference, as all models are miniatures"
-    if unsized := sorted(set(survey.memory) - set(sized)):
-        yield f"  memory   not known for {', '.join(unsized)}"

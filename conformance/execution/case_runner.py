@@ -43,7 +43,8 @@ class CaseRunner:
         self._obstacles: dict[str, Outcome | None] = {}
         self._cell: Cell | None = None
         self._unprepared: list[str] | None = None  # the cell's kinds of reference
-        self._has_changed_cards = False
+        self._has_changed_cards = self._is_in_trial = False
+        service.before_long_work(self._free_card)
 
     def cell(self, plan: CellPlan, reference_kinds: list[str]) -> Cell:
         previous = self._cell
@@ -107,10 +108,11 @@ class CaseRunner:
             # An exception can leave a device's context unusable; a wrong number does not.
             self._leased.is_suspect |= outcome.stage is not Stage.COMPARE
             self._keep_rank_logs(cell.plan, check)
+        self._leased.clock.report()
         return row(cell, check, tries, time.monotonic() - started, self._scrubber)
 
     def close(self) -> None:
-        self._leased.close()
+        self._leased.end()
         self._service.close()
 
     def _prepare(self, plan: CellPlan) -> None:
@@ -121,7 +123,18 @@ class CaseRunner:
 
     def _trial(self, plan: CellPlan) -> WorkerError | None:
         self._leased.make_way_for_reference(plan)
-        return self._service.trial(plan)
+        self._is_in_trial = True  # the card has just failed, and is examined next
+        try:
+            return self._service.trial(plan)
+        finally:
+            self._is_in_trial = False
+
+    def _free_card(self) -> None:
+        cell = self._cell
+        if cell is None or self._is_in_trial:
+            return
+        if not self._leased.holds_cards or cell.references.can_do_without_card():
+            self._leased.give_back(cell.plan)
 
     def _moved_off_sick_card(self, cell: Cell, outcome: Outcome) -> bool:
         """Whether the card proved sick, in which case a healthy one is leased for a retry."""

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from conformance.execution.cell_matrices import CellMatrices
 from conformance.execution.loaded_cell import LoadedCell
 from conformance.matrix.cells import CellPlan
 from conformance.references import baselines
@@ -14,8 +15,6 @@ from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.worker.protocol import (
     Blame,
     Cause,
-    DigestMatrices,
-    ReadMatrix,
     ReplayActivations,
     Replays,
     Scheme,
@@ -35,6 +34,8 @@ class CellReferences:
         self._service = service
         self._loaded = loaded
         self._decided: tuple[Baseline, Answers] | Outcome | None = None
+        self._matrices: CellMatrices | None = None
+        self._loads_differ = False
 
     @cached_property
     def beforehand(self) -> Answers:
@@ -62,8 +63,14 @@ class CellReferences:
     def replayed(self, request: ReplayActivations) -> Replays:
         """Give the recording in the target's spool to the reference. Raises WorkerError."""
         return self._service.replayed(
-            self._plan, self.baseline, request, self._loaded.hand_over_spool()
+            self._plan, self.baseline, request, self._loaded.handing_over_spool()
         )
+
+    def can_do_without_card(self) -> bool:
+        """Copy what a reference needs of the loaded model. False if it cannot be loaded again."""
+        if self._matrices and not self._loads_differ:
+            self._matrices.save()
+        return not self._loads_differ
 
     @property
     def only_stored(self) -> bool:
@@ -85,6 +92,11 @@ class CellReferences:
         """Raises an Outcome if weights that should be readable are not."""
         if self._decided is None:
             self._decided = self._from_own_weights()
+            if "weights" in self._kinds and not self._loaded.is_loaded and self._matrices:
+                self._coarse  # noqa: B018 - while the card is free anyway
+            if self._matrices and self._matrices.is_saved and not self._matrices.are_still_loaded():
+                self._loads_differ = True
+                self._decided = self._from_own_weights()
         if isinstance(self._decided, Outcome):
             raise self._decided
         return self._decided
@@ -95,16 +107,13 @@ class CellReferences:
         why = "the stack does not show its weights"
         if self.scheme.readable and plan.target.cards == 1:
             try:
-                own = baselines.from_own_weights(
-                    self.scheme,
-                    self._loaded.ask(DigestMatrices(), Stage.LOAD),
-                    lambda index: self._loaded.ask(ReadMatrix(index), Stage.LOAD),
-                )
+                matrices = self._matrices = CellMatrices(self._loaded, self.scheme.matrices)
             except Outcome as outcome:
                 if outcome.cause != Cause.UNREADABLE_WEIGHTS:
                     raise
                 why = outcome.message
             else:
+                own = baselines.from_own_weights(self.scheme, matrices.digest, matrices.blocks)
                 own = baselines.approximating(own, plan.approximations)
                 answers = self._service.of_kinds(plan, [DISTANCES, *kinds], own)
                 error = answers[DISTANCES]

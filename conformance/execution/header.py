@@ -24,6 +24,8 @@ def new_header(matrix: Matrix, planned: list[CaseId]) -> Header:
         models[name] = ModelRecord(
             source=scrubber.text(str(model.get("source") or model.get("architecture"))),
             miniature=document.models[name].is_miniature,
+            wide=document.models[name].is_wide,
+            layers=document.models[name].layers,
         )
     for name in dict.fromkeys(case.target for case in planned):
         targets[name] = TargetRecord(

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from conformance.diagnosis.diagnose import diagnose
+from conformance.execution.card_clock import CardClock
 from conformance.execution.events import RunEvents
 from conformance.execution.shared_state import SharedRunState
 from conformance.matrix.cells import CellPlan
+from conformance.matrix.schema import Target
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment, Worker
 from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.supervisor.leases import Lease, Pool, lease
+from conformance.supervisor.warm_start import WorkerStarter
 from conformance.worker.protocol import Blame, Canary, Cause, Unload
 
 IDLE_SECONDS = 5.0
@@ -36,23 +39,28 @@ class LeasedWorker:
         self.pools: dict[str, Pool] = {}  # by target; a CPU and a Slurm job have none
         self.worker: Worker | None = None  # the last one; when it has stopped, its log remains
         self.is_suspect = False  # an exception may have left its device's context unusable
+        self.clock = CardClock(events)
+        self._starter = WorkerStarter()
+        self._last_card: str | None = None  # that was given back during this cell
+        self._closing = threading.Lock()  # `idle` closes from a thread of its own
         self._shared = shared
         self._events = events
+        self.step = events.step
         self._lease: Lease | None = None
         self._cards_tested = False  # whether the cards were tested since the last `start`
 
     def start(self, plan: CellPlan) -> Worker:
         """Reuses the running one. Raises WorkerError, or an Outcome if no card is left."""
-        environment = environments.for_target(plan.target)
-        if held := self._leased(plan):
-            environment = environment.adding(held.pool.variables(held.cards))
+        held = self._leased(plan)
         self._cards_tested = False
-        worker = self._running_in(environment)
+        variables = held.pool.variables(held.cards) if held else {}
+        worker = self._running_in(plan, environments.for_target(plan.target), variables)
         worker.await_start(lambda text: self._events.step(f"{plan.id.target}: {text}"))
+        self.clock.hold(plan.id.target)
         return worker
 
     def start_without_cards(self, plan: CellPlan) -> Worker:
-        return self._running_in(_one_rank(plan))
+        return self._running_in(plan, _one_rank(plan), {})
 
     def stop(self) -> None:
         """End the worker, and keep its cards."""
@@ -61,18 +69,35 @@ class LeasedWorker:
 
     def close(self) -> None:
         """End the worker, and give its cards back."""
-        self.stop()
-        self.worker = None
-        if self._lease:
-            self._lease.release()
-            self._lease = None
+        with self._closing:
+            self.stop()
+            self.worker = None
+            if self._lease:
+                self._lease.release()
+                self._lease = None
+            self.clock.release()
+
+    def end(self) -> None:
+        self.close()
+        self._starter.close()
+
+    @property
+    def holds_cards(self) -> bool:
+        return bool(self._lease or (self.worker and self.worker.alive and self.worker.is_scheduled))
+
+    def give_back(self, plan: CellPlan) -> None:
+        """Free the cards for as long as the host works. A CPU target keeps its worker."""
+        if self.holds_cards:
+            self._last_card = self.card(plan)
+            self.close()
+        self.clock.release()
 
     def reuse_or_close(self, plan: CellPlan, following: CellPlan) -> None:
         """Keep the worker for the following cell, unless this one may have spoilt it."""
         # Remote code stays imported, and may have patched torch for the whole process.
         is_clean = not (self.is_suspect or plan.model.trust_remote_code)
         is_wanted = plan.target.declaration.reuses_worker and plan.id.target == following.id.target
-        self.is_suspect = False
+        self.is_suspect, self._last_card = False, None
         with contextlib.suppress(WorkerError):
             if is_clean and is_wanted and self.worker and self.worker.alive:
                 self.worker.ask(Unload(), plan.timeout)
@@ -88,9 +113,9 @@ class LeasedWorker:
 
     @contextlib.contextmanager
     def idle(self) -> Iterator[None]:
-        """Give the cards back if the block, which needs none, takes long."""
+        """Give the cards back if the block, which needs none, takes long, as a download may."""
         timer = threading.Timer(IDLE_SECONDS, self.close)
-        if self._lease or (self.worker and self.worker.is_scheduled):
+        if self.holds_cards:
             timer.start()
         try:
             yield
@@ -105,7 +130,7 @@ class LeasedWorker:
         if self.worker and self.worker.is_scheduled:
             cards, node = map(self.worker.slurm.get, ("SLURM_STEP_GPUS", "SLURMD_NODENAME"))
             return f"{node}/{plan.target.kind}:{cards}" if cards else node
-        return None
+        return self._last_card
 
     def looks_sick(self, plan: CellPlan) -> bool:
         """Run the canary in the running worker, which avoids starting a new one."""
@@ -140,10 +165,16 @@ class LeasedWorker:
                 if not self.takes_out_sick_cards(plan):
                     return
 
-    def _running_in(self, environment: Environment) -> Worker:
-        if not (self.worker and self.worker.alive and self.worker.environment == environment):
+    def _running_in(
+        self, plan: CellPlan, environment: Environment, cards: dict[str, str]
+    ) -> Worker:
+        wanted = environment.adding(cards)
+        if not (self.worker and self.worker.alive and self.worker.environment == wanted):
             self.stop()
-            self.worker = Worker(environment)
+            if _may_fork(plan.target):
+                self.worker = self._starter.start(environment, plan.timeout, cards)
+            else:
+                self.worker = Worker(wanted)
         return self.worker
 
     def _leased(self, plan: CellPlan) -> Lease | None:
@@ -159,6 +190,12 @@ class LeasedWorker:
                 message = f"Too few healthy cards are left for {name}: reset those that are sick."
                 raise Outcome(Verdict.ERROR, Stage.LOAD, message, Cause.DEVICE_LOST, Blame.DEVICE)
         return self._lease
+
+
+def _may_fork(target: Target) -> bool:
+    """Other runtimes read their card's variables as torch is imported, or patch it before."""
+    is_stock = target.declaration.reuses_worker and not target.imports
+    return is_stock and target.kind in ("cpu", "cuda")
 
 
 def _one_rank(plan: CellPlan) -> Environment:

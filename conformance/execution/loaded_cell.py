@@ -40,6 +40,7 @@ class LoadedCell:
         self._leased = leased
         self._trial = trial
         self._worker: Worker | None = None
+        self._files: protocol.ModelFiles
         self._report = LoadReport()
         self._ended: Outcome | None = None
         self._replay: list[Request[Any]] = []
@@ -47,9 +48,18 @@ class LoadedCell:
     def load(self, files: protocol.ModelFiles) -> LoadReport:
         if self._ended:
             raise self._ended
-        if self._worker is None or self._worker.stopped:
+        if not self.is_loaded:
+            self._files = files
             self._load(files)
         return self._report
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._worker is not None and not self._worker.stopped
+
+    @property
+    def parameters(self) -> int:
+        return self._report.parameters
 
     def _load(self, files: protocol.ModelFiles) -> None:
         plan = self._plan
@@ -59,7 +69,8 @@ class LoadedCell:
             worker.cells.append(str(plan.id))
             worker.forget_log()
             request = protocol.Load(files, plan.id.dtype, plan.target.stack_spec, plan.quantization)
-            self._report = worker.ask(request, plan.timeout)
+            with self._leased.clock.busy(plan.id.target, is_loading=True):
+                self._report = worker.ask(request, plan.timeout)
         except WorkerError as error:
             self._ended = self._outcome(error, Stage.LOAD, self._trial)
             raise self._ended from None
@@ -70,11 +81,13 @@ class LoadedCell:
 
     def ask(self, request: Request[Reply], stage: Stage) -> Reply:
         """Raises an Outcome."""
+        self.load(self._files)  # again, if its card was given back
         assert self._worker is not None
         if not isinstance(request, _ONLY_CARRY_DATA):
             self.requests.append(request)
         try:
-            return self._worker.ask(request, self._plan.timeout)
+            with self._leased.clock.busy(self._plan.id.target):
+                return self._worker.ask(request, self._plan.timeout, self._step)
         except WorkerError as error:
             outcome = self._outcome(error, stage, self._trial if stage is Stage.GENERATE else None)
             death = error.cause if isinstance(error, WorkerDied) else None
@@ -92,13 +105,12 @@ class LoadedCell:
                 if saved.write(chunk.tobytes()) < _SPOOL_CHUNK:
                     return
 
-    def hand_over_spool(self) -> Iterator[protocol.WriteSpool]:
-        """Requests that give that file to the reference, whose Slurm job may need our place."""
+    @contextlib.contextmanager
+    def handing_over_spool(self) -> Iterator[Iterator[protocol.WriteSpool]]:
+        """Requests that give that file to the reference, and need the target no longer."""
         with tempfile.TemporaryDirectory() as scratch:
             self.save_spool(file := Path(scratch, "spool"))
-            if not self._plan.is_quantised:  # whose reference reads the target's weights
-                self._leased.make_way_for_reference(self._plan)
-            yield from _writes(file)
+            yield _writes(file)
 
     def run_script(
         self, request: protocol.RunScript, inputs: Path | None = None
@@ -133,6 +145,9 @@ class LoadedCell:
         self._replay = list(self.requests)
         self._worker = self._ended = None
         self.earlier_cells = []
+
+    def _step(self, text: str) -> None:
+        self._leased.step(f"{self._plan.id}: {text}")
 
     def _outcome(self, error: WorkerError, stage: Stage, trial: Trial | None) -> Outcome:
         if isinstance(error, RanksDisagreed):

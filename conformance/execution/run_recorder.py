@@ -9,6 +9,7 @@ from conformance.execution.header import has_settings_of, new_header
 from conformance.matrix.cells import Matrix
 from conformance.results.case import Case, CaseId, CellId, Verdict
 from conformance.results.folder import (
+    CardTime,
     Run,
     RunFolderError,
     RunWriter,
@@ -86,6 +87,17 @@ class RunRecorder:
         with self._writing:
             self.writer.header.sick_cards[card] = why
             self._write(RunWriter.save_header)
+
+    def add_card_time(self, target: str, held: float, loading: float, working: float) -> None:
+        assert self.writer is not None
+        with self._writing:
+            times = self.writer.header.card_seconds
+            before = times.get(target, CardTime())
+            times[target] = CardTime(
+                held=round(before.held + held, 3),
+                loading=round(before.loading + loading, 3),
+                working=round(before.working + working, 3),
+            )
 
     def add_reference(self, digest: str, computer: str) -> None:
         assert self.writer is not None

@@ -42,16 +42,21 @@ def candidates(
             values.update(prompt=wrong.path.prompt, forced=wrong.path.tokens[:steps])
         if model.revision:
             values["load_arguments"] += f", revision={model.revision!r}"
-        source = model.artifact or model.source
-        yield {**values, "source": source, "subject": "the model itself"}
+        if model.layers:
+            folder = service.checkpoints.of_target(plan).files.folder
+            yield {**values, "source": folder, "subject": "the model's first layers, in the cache"}
+        else:
+            source = model.artifact or model.source
+            yield {**values, "source": source, "subject": "the model itself"}
 
 
 def on_stock(values: Settings, cell: Cell, is_control: bool) -> Settings:
     """The same script for stock transformers on the CPU: the truth, or the control."""
-    scheme = cell.references.scheme
+    scheme, model = cell.references.scheme, cell.plan.model
+    whole = cell.plan.reference.source or model.source
     return {
         **values,
-        "source": cell.plan.reference.source or cell.plan.model.source,
+        "source": values.get("source") if model.layers else whole,
         "stack": "torch",
         "device": "cpu",
         "imports": [],
@@ -117,7 +122,7 @@ def _small_config(cell: Cell, service: ReferenceService) -> str | None:
     """An expression for the config of the model's miniature."""
     plan, model = cell.plan, cell.plan.model
     if not model.is_miniature:
-        small = model.model_copy(update={"miniature": True})
+        small = model.model_copy(update={"miniature": True, "layers": None})
         plan = replace(plan, id=plan.id._replace(model=f"{plan.id.model}-miniature"), model=small)
     try:
         folder = service.checkpoints.of_target(plan).files.folder

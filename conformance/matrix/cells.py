@@ -33,6 +33,7 @@ class CellPlan:
     known: list[Known]  # those whose model, target and dtype match
     quantization: WantedScheme | None  # the keys that [quantizations] gives for the dtype
     prompts: list[Prompt]  # the lab's own
+    memory_limit: int | None = None  # of a reference, in bytes
 
     @property
     def is_quantised(self) -> bool:
@@ -75,7 +76,9 @@ class Matrix:
         return check in listed or (check not in shipped and names_none)
 
 
-def expand_cells(document: Document, file: Path, replaced: frozenset[str]) -> dict[str, CellPlan]:
+def expand_cells(
+    document: Document, file: Path, replaced: frozenset[str], memory_limit: int | None
+) -> dict[str, CellPlan]:
     for key in ("exclude", "known"):
         if len(getattr(document, key)) > MAX_RULES:
             raise MatrixError(file, (key,), f"the limit is {MAX_RULES:,} rules; use globs.")
@@ -129,6 +132,7 @@ def expand_cells(document: Document, file: Path, replaced: frozenset[str]) -> di
                     known=_matching(known, "dtype", dtype),
                     quantization=schemes.get(dtype),
                     prompts=prompts,
+                    memory_limit=memory_limit,
                 )
         if len(cells) * len(document.checks) > MAX_CASES:
             raise too_many

@@ -1,5 +1,6 @@
 """From a matrix file to a validated matrix."""
 
+import contextlib
 import os
 import re
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from conformance import shipped
 from conformance.matrix import names
@@ -64,7 +65,7 @@ def read_matrix(
     return Matrix(
         file=file,
         document=document,
-        cells=expand_cells(document, file, replaced),
+        cells=expand_cells(document, file, replaced, _memory_limit(environment)),
         replaced=replaced,
         as_written=layers.table,
         scrubber=Scrubber(
@@ -82,6 +83,16 @@ def read_matrix(
             and layers.origin(("targets", name)).parent == shipped.MATRICES
         ),
     )
+
+
+def _memory_limit(environment: Mapping[str, str]) -> int | None:
+    if not (text := environment.get("CONFORMANCE_MEMORY", "").strip()):
+        return None
+    with contextlib.suppress(ValidationError):
+        size = TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)([kmgt]i?)$", r"\1B", text))
+        if size and not (text[-1].isdigit() and size < 1e6):  # a bare 4 hardly means bytes
+            return int(size)
+    raise MatrixError("CONFORMANCE_MEMORY", (), f"{text!r} is no size; write it like 4GB.")
 
 
 def absolute_entries(search_path: str, folder: Path) -> str:

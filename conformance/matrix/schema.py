@@ -44,6 +44,7 @@ from conformance.matrix.values import (
 from conformance.worker.protocol import Cause, OwnStack, Settings, StackSpec
 
 FORMAT = 1
+WIDE = "wide"
 GLOB_KEYS = ("model", "target", "dtype", "check")
 _SET_BY_THE_CELL = ("dtype", "torch_dtype", "device", "device_map", "output_loading_info")
 _MODEL_KEYS_IN_LOAD = ("revision", "trust_remote_code")
@@ -59,6 +60,14 @@ class Reference(Table):
     env: Env = {}
 
 
+def _miniature(value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and names.folded(value) == WIDE:
+        return WIDE
+    raise ValueError(f'must be true or false, with no quotes, or "{WIDE}".')
+
+
 class Model(Table):
     """A `[models.NAME]` table."""
 
@@ -70,7 +79,8 @@ class Model(Table):
     auto_class: Text | None = None
     load: dict[str, JsonValue] = {}
     architecture: Annotated[Text, AfterValidator(names.folded)] | None = None
-    miniature: bool = False
+    miniature: Annotated[bool | str, BeforeValidator(_miniature)] = False
+    layers: Annotated[int, Field(ge=1)] | None = None
     config: dict[str, JsonValue] = {}
     dtypes: Dtypes | None = None
     timeout: Seconds | None = None
@@ -79,7 +89,11 @@ class Model(Table):
 
     @property
     def is_miniature(self) -> bool:
-        return self.miniature or self.architecture is not None
+        return bool(self.miniature) or self.architecture is not None
+
+    @property
+    def is_wide(self) -> bool:
+        return self.miniature == WIDE
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Model":
@@ -91,6 +105,12 @@ class Model(Table):
             raise ValueError("a miniature is its own reference; remove `reference.source`.")
         if self.is_miniature and self.artifact:
             raise ValueError("nothing can have been exported from a miniature; remove `artifact`.")
+        if self.layers and self.is_miniature:
+            raise ValueError("`layers` keeps real weights; set a miniature's depth in `config`.")
+        if self.layers and self.artifact:
+            raise ValueError("an exported model cannot be shortened; remove `layers`.")
+        if self.layers and self.load.get("use_safetensors") is False:
+            raise ValueError("`layers` writes safetensors; remove `load.use_safetensors`.")
         for key in self.load:
             if key in _SET_BY_THE_CELL:
                 raise ValueError(f"`load.{key}` is set by the cell's target and dtype; remove it.")

@@ -39,7 +39,7 @@ class RecordingHooks:
         self._prefetcher: Prefetcher | None = None
         self._run: Run | None = None
         self.step, self.warn = progress.step, progress.warn
-        self.rank_logs = recorder.add_rank_logs
+        self.rank_logs, self.card_time = recorder.add_rank_logs, recorder.add_card_time
 
     def planned(self, cases: list[tuple[str, str, str | None]]) -> None:
         self._plan = cases

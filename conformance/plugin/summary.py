@@ -51,6 +51,9 @@ def print_summary(
         terminal.line(f"{not_run} planned case(s) did not run. Resume: {resume}", red=True)
     if not reached_a_device(run.cases):
         terminal.line("No case reached a device, so this run shows nothing.", red=True)
+    for name, seconds in run.header.card_seconds.items():
+        if seconds.working:
+            terminal.line(f"Card time:  {name} {seconds}")
     if tally:
         terminal.line(f"References: {tally}")
     terminal.line(f"Results:    {folder}")

@@ -74,11 +74,13 @@ def coarse(scheme: Scheme) -> Baseline:
     return Baseline(CHECKPOINT, control, scheme.kv_cache, is_coarse=True)
 
 
-def from_own_weights(scheme: Scheme, digest: str, read: Callable[[int], MatrixValues]) -> Baseline:
-    """`read` gives one of the cell's matrices, so that no more than one is in transit."""
+def from_own_weights(
+    scheme: Scheme, digest: str, read: Callable[[], Iterable[MatrixValues]]
+) -> Baseline:
+    """`read` gives the cell's matrices a block at a time."""
 
     def imports() -> Iterator[ImportMatrix]:
-        return (ImportMatrix(read(index)) for index in range(scheme.matrices))
+        return map(ImportMatrix, read())
 
     is_exact = scheme.compute == "fp32" and not scheme.activations and not scheme.kv_cache
     control = None if is_exact else ModelVariant(scheme.compute, digest, imports)

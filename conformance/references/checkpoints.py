@@ -1,7 +1,9 @@
 """From a model in the matrix to the files that a worker loads, and the digest of their contents."""
 
 import os
+import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,10 +11,11 @@ from conformance.matrix.cells import CellPlan
 from conformance.references.cpu_workers import CpuWorkers
 from conformance.references.digests import digest_of
 from conformance.references.miniatures import Miniatures
-from conformance.references.upkeep import CacheUse
+from conformance.references.upkeep import FIRST_LAYERS, CacheUse
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment
 from conformance.supervisor.errors import WorkerError, WorkerRefused
+from conformance.supervisor.locks import holding, lock_at
 from conformance.worker.model.contents import inspect_folder
 from conformance.worker.protocol import (
     Cause,
@@ -20,9 +23,12 @@ from conformance.worker.protocol import (
     Fetch,
     FolderReport,
     InspectFolder,
+    KeepFirstLayers,
     ModelFiles,
     Refusal,
 )
+
+_FAR_CACHE = f"~/.cache/llm-conformance/{FIRST_LAYERS}"
 
 
 @dataclass(frozen=True)
@@ -108,12 +114,10 @@ class Checkpoints:
 
         weights = not model.is_miniature
 
-        def local(
-            name: str, revision: str | None = None, weights: bool = False, at: str = ""
-        ) -> str:
+        def local(name: str, *how: Any) -> str:
             if os.path.isabs(name):
                 return name
-            request = Fetch(name, revision, weights, at)
+            request = Fetch(name, *(how or (None, False)))
             return self._cpu_workers.ask(environment, f"fetching {name}", request, timeout)
 
         def inspect(folder: str, subfolder: str | None = None) -> FolderReport:
@@ -127,7 +131,9 @@ class Checkpoints:
                 raise WorkerRefused(str(refusal), cause=refusal.cause) from None
 
         subfolder, parts = str(model.load.get("subfolder", "")), []
-        folder = local(source, revision, weights, subfolder) if source else ""
+        folder = local(source, revision, weights, model.load, model.layers) if source else ""
+        if model.layers:
+            folder = self._first_layers(cell, environment, folder, model.layers)
         tokenizer = local(model.tokenizer) if model.tokenizer else folder
         if folder:
             parts.append(inspect(folder, subfolder))
@@ -147,6 +153,20 @@ class Checkpoints:
         files = ModelFiles(folder, tokenizer, model.trust_remote_code, model.auto_class, model.load)
         damage = parts[0].damage if folder else None
         return Checkpoint(files, digest_of([part.digest for part in parts]), damage)
+
+    def _first_layers(
+        self, cell: CellPlan, environment: Environment, folder: str, layers: int
+    ) -> str:
+        """Each host writes its own, and as only bytes are copied, all get the same."""
+        root = _FAR_CACHE if environment.launcher else str(self._cache / FIRST_LAYERS)
+        name = digest_of([folder, layers, environment.launcher])[:24]
+        request = KeepFirstLayers(folder, cell.model.load, layers, root, f"draft-{name}")
+        task = f"keeping the first {layers} layers of {cell.id.model}"
+        with holding(lock_at(self._cache / "locks" / name), partial(self._cpu_workers.wait, task)):
+            try:
+                return self._cpu_workers.ask(environment, task, request, cell.reference_timeout)
+            finally:
+                shutil.rmtree(self._cache / FIRST_LAYERS / request.draft, ignore_errors=True)
 
     def _with_artifact(
         self, cell: CellPlan, environment: Environment, found: Checkpoint

@@ -1,7 +1,7 @@
 """Have a CPU worker compute references: one process for a model, and within the host's memory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from conformance.supervisor.errors import WorkerDied, WorkerError
 from conformance.supervisor.locks import holding, lock_at
 from conformance.worker.protocol import (
     LoadForReference,
+    Part,
     Reply,
     Request,
     Software,
@@ -35,6 +36,7 @@ class ReferenceComputer:
         self._failed: dict[tuple[str, str, str], WorkerError] = {}
         self._locks = contextlib.ExitStack()
         self._has_lock = self._has_memory = False
+        self._streamed_in: int | None = None
         self._loaded: ModelVariant | None = None
 
     @contextlib.contextmanager
@@ -51,6 +53,7 @@ class ReferenceComputer:
         """Become the one process that computes for this model. False if we already are."""
         if self._has_lock:
             return False
+        self._workers.before_long_work()
         lock = lock_at(self._cache / "locks" / self._checkpoints.of_reference(cell).digest)
         task = f"waiting for the references of {cell.id.model}"
         self._locks.enter_context(holding(lock, partial(self._workers.wait, task)))
@@ -61,24 +64,37 @@ class ReferenceComputer:
         with self.failing_once(cell, "start"):
             return self._workers.software(environments.for_reference(cell), cell.reference_timeout)
 
+    def streams(self, cell: CellPlan) -> bool:
+        """Reserves the memory on the first call. Raises WorkerError."""
+        if not self._has_memory:
+            files = self._checkpoints.of_reference(cell).files
+            with self.failing_once(cell, "memory"):
+                reserved = reserving_memory(cell, files, self._workers)
+                self._streamed_in = self._locks.enter_context(reserved)
+            self._has_memory = True
+        return self._streamed_in is not None
+
     def compute(
-        self, cell: CellPlan, what: str, variant: ModelVariant, request: Request[Reply]
+        self,
+        cell: CellPlan,
+        what: str,
+        variant: ModelVariant,
+        request: Request[Reply],
+        on_part: Callable[[Part], None] = lambda part: None,
     ) -> Reply:
         def ask(request: Request[Any]) -> Any:
-            return self.ask(cell, f"computing the {what} of {cell.id.model}", request)
+            how = ", streamed from disk" if self._has_memory and self._streamed_in else ""
+            return self.ask(cell, f"{cell.id.model}: computing {what}{how}", request, on_part)
 
         files = self._checkpoints.of_reference(cell).files
         try:
             if isinstance(request, Tokenize):  # which needs no weights
                 request = cast(Request[Reply], replace(request, files=files))
             elif self._loaded != variant:
-                if not self._has_memory:
-                    with self.failing_once(cell, "memory"):
-                        self._locks.enter_context(reserving_memory(cell, files, self._workers))
-                    self._has_memory = True
+                self.streams(cell)
                 self._loaded = None
                 with self.failing_once(cell, f"load in {variant.dtype} with {variant.weights}"):
-                    ask(LoadForReference(files, variant.dtype))
+                    ask(LoadForReference(files, variant.dtype, self._streamed_in))
                     for change in variant.changes():
                         ask(change)
                 self._loaded = variant
@@ -88,9 +104,15 @@ class ReferenceComputer:
             raise
         return reply
 
-    def ask(self, cell: CellPlan, task: str, request: Request[Reply]) -> Reply:
+    def ask(
+        self,
+        cell: CellPlan,
+        task: str,
+        request: Request[Reply],
+        on_part: Callable[[Part], None] = lambda part: None,
+    ) -> Reply:
         environment = environments.for_reference(cell)
-        return self._workers.ask(environment, task, request, cell.reference_timeout)
+        return self._workers.ask(environment, task, request, cell.reference_timeout, on_part)
 
     @contextlib.contextmanager
     def failing_once(self, cell: CellPlan, step: str) -> Iterator[None]:
@@ -110,9 +132,9 @@ class ReferenceComputer:
     def _unload(self, cell: CellPlan) -> None:
         """Give the memory back before the target loads the model."""
         if cell.model.trust_remote_code:  # its code stays imported, and may have patched torch
-            self._workers.close()
+            self._workers.renew()
         elif self._loaded:
             try:
                 self.ask(cell, "", Unload())
             except WorkerError:
-                self._workers.close()
+                self._workers.renew()

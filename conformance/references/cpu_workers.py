@@ -5,9 +5,11 @@ from collections.abc import Callable
 from conformance.references.digests import digest_of, worker_digest
 from conformance.references.store import Store
 from conformance.supervisor.client import Environment, Worker
+from conformance.supervisor.warm_start import WorkerStarter
 from conformance.worker.protocol import (
     DescribeEnvironment,
     Fingerprint,
+    Part,
     Reply,
     Request,
     Software,
@@ -15,6 +17,7 @@ from conformance.worker.protocol import (
     to_plain,
 )
 
+_START_SECONDS = 600.0
 _MOST_WORKERS = 2  # a target's own Python, and the reference's if that is another
 
 
@@ -23,28 +26,37 @@ class CpuWorkers:
 
     def __init__(self, progress: Callable[[str], None], memory: Store) -> None:
         self.progress = progress
+        self.before_long_work: Callable[[], None] = lambda: None  # so that no card waits for it
+        self._starters: dict[Environment, WorkerStarter] = {}
         self._memory = memory
         self._workers: dict[Environment, Worker] = {}
         self._software: dict[Environment, Software] = {}
 
     def worker(self, environment: Environment) -> Worker:
-        if environment not in self._workers:
+        if environment not in self._starters:
             self.stop_scheduled()
-            if len(self._workers) == _MOST_WORKERS:
-                self._workers.pop(next(iter(self._workers))).stop()
-        elif self._workers[environment].alive:
-            return self._workers[environment]
-        else:
-            self._workers.pop(environment).stop()
-        return self._workers.setdefault(environment, Worker(environment))
+            if len(self._starters) == _MOST_WORKERS:
+                self._stop(next(iter(self._starters)))
+            self._starters[environment] = WorkerStarter()
+        if not ((worker := self._workers.get(environment)) and worker.alive):
+            if worker:
+                worker.stop()
+            worker = self._starters[environment].start(environment, _START_SECONDS)
+            self._workers[environment] = worker
+        return worker
 
     def ask(
-        self, environment: Environment, task: str, request: Request[Reply], timeout: float
+        self,
+        environment: Environment,
+        task: str,
+        request: Request[Reply],
+        timeout: float,
+        on_part: Callable[[Part], None] = lambda part: None,
     ) -> Reply:
         self.progress(task)
         worker = self.worker(environment)
         worker.forget_log()
-        return worker.ask(request, timeout, lambda step: self.progress(f"{task}: {step}"))
+        return worker.ask(request, timeout, lambda step: self.progress(f"{task}: {step}"), on_part)
 
     def software(self, environment: Environment, timeout: float) -> Software:
         """The environment's versions, cached between runs since finding them imports torch."""
@@ -66,8 +78,19 @@ class CpuWorkers:
         """Stop idle Slurm jobs, which hold resources that the next job may be waiting for."""
         for environment, worker in list(self._workers.items()):
             if worker.is_scheduled:
-                self._workers.pop(environment).stop()
+                self._stop(environment)
 
-    def close(self) -> None:
+    def renew(self) -> None:
+        """The next request goes to a new worker."""
         while self._workers:
             self._workers.popitem()[1].stop()
+
+    def close(self) -> None:
+        for environment in list(self._starters):
+            self._stop(environment)
+
+    def _stop(self, environment: Environment) -> None:
+        if worker := self._workers.pop(environment, None):
+            worker.stop()
+        if starter := self._starters.pop(environment, None):
+            starter.close()

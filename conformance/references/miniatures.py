@@ -9,14 +9,24 @@ from pathlib import Path
 
 from conformance import shipped
 from conformance.matrix.cells import CellPlan
+from conformance.matrix.schema import Model
 from conformance.references.cpu_workers import CpuWorkers
 from conformance.references.digests import digest_of
 from conformance.references.versions import MINIATURE_VERSION
 from conformance.supervisor.client import Environment
+from conformance.supervisor.file_transfer import take_folder
 from conformance.supervisor.locks import holding, lock_at
 from conformance.worker.model.contents import files_digest
-from conformance.worker.protocol import BuildMiniature, HandOverFolder, ModelFiles, Reply, Request
-from conformance.worker.runtime.file_transfer import unpack
+from conformance.worker.protocol import BuildMiniature, ModelFiles, Reply, Request
+
+_SHAPE = ("architecture", "overrides", "rule", "recipes")
+
+
+def build_request(model: Model, files: ModelFiles) -> BuildMiniature:
+    data = shipped.fixture("miniatures")
+    return BuildMiniature(
+        "", model.architecture, files, model.config, **data, is_wide=model.is_wide
+    )
 
 
 class Miniatures:
@@ -35,8 +45,9 @@ class Miniatures:
         self, cell: CellPlan, builder: Environment, files: ModelFiles, source_digest: str
     ) -> tuple[Path, str]:
         """Its folder and its digest. `files` are those of the model that it is shrunk from."""
-        model, data = cell.model, shipped.fixture("miniatures")
-        shape = {"architecture": model.architecture, "overrides": model.config, **data}
+        model, request = cell.model, build_request(cell.model, files)
+        shape = {name: value for name, value in vars(request).items() if name in _SHAPE}
+        shape.update({"is_wide": True} if model.is_wide else {})
         name = "m" + digest_of([shape, source_digest, model.auto_class, MINIATURE_VERSION])[:24]
         root = self._cache / "miniatures"
         copied = sorted(root.glob(f"{name}_*")) if self._any_builder else []
@@ -49,12 +60,11 @@ class Miniatures:
                 folder = copied[0]
         if digest := self._sound_digest(folder):
             return folder, digest
+        self._cpu_workers.before_long_work()
         waiting = partial(self._cpu_workers.wait, f"waiting for the miniature {cell.id.model}")
         with holding(lock_at(self._cache / "locks" / folder.name), waiting):
             if not self._sound_digest(folder):
-                self._build(
-                    cell, builder, BuildMiniature(folder.name, files=files, **shape), folder
-                )
+                self._build(cell, builder, replace(request, destination=folder.name), folder)
         return folder, self._digest(folder)
 
     def _build(
@@ -68,17 +78,21 @@ class Miniatures:
             self._warn(f"The miniature in {folder} is damaged, so it is built again.")
             shutil.rmtree(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        for left in folder.parent.glob(f"draft-{folder.name}-*"):  # by a run that was killed
+            shutil.rmtree(left, ignore_errors=True)
+        with tempfile.TemporaryDirectory(
+            dir=folder.parent, prefix=f"draft-{folder.name}-"
+        ) as scratch:
             draft = Path(scratch, "draft")
             try:
                 if builder.launcher:
                     ask(request)
-                    unpack(ask(HandOverFolder(folder.name)), draft)
+                    take_folder(folder.name, draft, ask)
                 else:
                     ask(replace(request, destination=str(draft)))
             finally:
                 if cell.model.trust_remote_code:  # its code stays imported
-                    self._cpu_workers.close()
+                    self._cpu_workers.renew()
             (draft / ".digest").write_text(self._digest(draft))
             if not folder.exists():  # where locks do not work, another run may have been quicker
                 draft.rename(folder)

@@ -20,17 +20,23 @@ from conformance.references.lookup import Key, ReferenceLookup
 from conformance.references.miniatures import Miniatures
 from conformance.references.questions import CHECKPOINTS_OWN, Question, questions
 from conformance.references.store import Store
+from conformance.results.phrases import counted
 from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.worker.protocol import (
+    Call,
     Control,
+    ModelRequest,
+    Part,
     ReplayActivations,
     Replays,
     Reply,
     Request,
+    Together,
     Truth,
     TryOut,
     WriteSpool,
     from_plain,
+    to_plain,
 )
 
 
@@ -60,6 +66,15 @@ class ServedReference(NamedTuple):
     computer: str  # the software and the processor that computed it
 
 
+class _Due(NamedTuple):
+    """An entry of the store, and the request that computes it."""
+
+    key: Key
+    what: str
+    request: Request[Any]
+
+
+_AT_ONCE = 16  # requests that share their passes
 Answers = dict[str, Reference | WorkerError]  # by kind
 
 
@@ -82,6 +97,10 @@ class ReferenceService:
         self._on_served = on_served
         self.only_stored = only_stored
         self._last: tuple[object, Answers] = (None, {})
+
+    def before_long_work(self, action: Callable[[], None]) -> None:
+        """Have `action` called whenever something must be built or computed, or waited for."""
+        self._workers.before_long_work = action
 
     def prepare(self, cell: CellPlan, kinds: Iterable[str]) -> list[WorkerError]:
         """Do all for the cell that needs no device. Returns what went wrong."""
@@ -118,7 +137,7 @@ class ReferenceService:
         cell: CellPlan,
         baseline: Baseline,
         request: ReplayActivations,
-        recording: Iterable[WriteSpool],
+        recording: contextlib.AbstractContextManager[Iterable[WriteSpool]],
     ) -> Replays:
         """Stored by the recording's digest, so a device that repeats itself costs no second load.
 
@@ -128,10 +147,10 @@ class ReferenceService:
         if entry := self.lookup.find(cell, key):
             stored: Replays = from_plain(Replays, entry.value)
             return stored
-        with self.computer.working_on(cell):
+        with recording as writes, self.computer.working_on(cell):
             self.computer.lock_model(cell)
-            compute = partial(self.computer.compute, cell, "layers")
-            for write in recording:
+            compute = partial(self.computer.compute, cell, "the reference for `layers`")
+            for write in writes:
                 compute(baseline.truth, write)
             replays = Replays(compute(baseline.truth, request))
             if baseline.control:
@@ -160,11 +179,19 @@ class ReferenceService:
         truths: dict[str, list[tuple[Question, str, object]]] = {}
         answers: Answers = {}
         with self.computer.working_on(cell):
+            self._in_shared_passes(cell, baseline.truth, self._truths_due(cell, baseline, wanted))
             for kind, asked in wanted.items():
                 try:
                     truths[kind] = [(q, *self._truth(cell, baseline, kind, q)) for q in asked]
                 except WorkerError as error:
                     answers[kind] = error
+            if baseline.control and not baseline.kv_cache:  # which is rounded for all threads
+                controls = (
+                    self._control_due(cell, baseline, kind, digest, reply)
+                    for kind, entries in truths.items()
+                    for _, digest, reply in entries
+                )
+                self._in_shared_passes(cell, baseline.control, filter(None, controls))
             for kind, entries in truths.items():
                 try:
                     first, *own = (self._with_control(cell, baseline, kind, *e) for e in entries)
@@ -175,12 +202,54 @@ class ReferenceService:
                 answers[kind] = replace(first, digest=digest, own=tuple(own))
         return answers
 
+    def _truths_due(
+        self, cell: CellPlan, baseline: Baseline, wanted: dict[str, list[Question]]
+    ) -> Iterator[_Due]:
+        for kind, questions_of_kind in wanted.items():
+            for asked in questions_of_kind:
+                key = self.lookup.truth_key(cell, baseline.truth, asked.request)
+                yield _Due(key, f"{kind} reference", asked.request)
+
+    def _control_due(
+        self, cell: CellPlan, baseline: Baseline, kind: str, digest: str, truth: object
+    ) -> _Due | None:
+        if not (isinstance(truth, Truth) and truth.paths and baseline.control):
+            return None
+        request = Control(truth.paths, baseline.kv_cache)
+        key = self.lookup.control_key(digest, baseline.control, request)
+        return _Due(key, f"{cell.id.dtype} control for {kind}", request)
+
+    def _in_shared_passes(self, cell: CellPlan, variant: ModelVariant, due: Iterable[_Due]) -> None:
+        """Have a streamed model compute what is missing together, since its passes are the cost.
+
+        What fails here is asked again alone, which reports why.
+        """
+
+        def missing(among: Iterable[_Due]) -> list[_Due]:
+            found = {d.key: d for d in among if isinstance(d.request, ModelRequest)}
+            return [each for key, each in found.items() if self.lookup.find(cell, key) is None]
+
+        def keep(batch: list[_Due], part: Part) -> None:
+            key, what, _ = batch[part.index]
+            entry = self.lookup.keep(cell, key, part.reply, f"{what} of {cell.id.model}")
+            self._on_served(ServedReference(entry.digest, True, str(entry.computer)))
+
+        with contextlib.suppress(WorkerError):
+            if self.only_stored or len(left := missing(due)) < 2:
+                return
+            self.computer.lock_model(cell)
+            left = missing(left) if self.computer.streams(cell) else []
+            for batch in (left[at : at + _AT_ONCE] for at in range(0, len(left), _AT_ONCE)):
+                calls = [Call(d.request.operation, to_plain(d.request), 0) for d in batch]
+                what = counted(len(batch), "reference" if variant.dtype == "fp32" else "control")
+                self.computer.compute(cell, what, variant, Together(calls), partial(keep, batch))
+
     def _truth(
         self, cell: CellPlan, baseline: Baseline, kind: str, asked: Question
     ) -> tuple[str, object]:
         with _naming(asked):
-            key = self.lookup.truth_key(cell, baseline.truth, asked.request)
-            return self._reply(cell, key, f"{kind} reference", baseline.truth, asked.request)
+            (due,) = self._truths_due(cell, baseline, {kind: [asked]})
+            return self._reply(cell, baseline.truth, *due)
 
     def _with_control(
         self,
@@ -193,11 +262,9 @@ class ReferenceService:
     ) -> Reference:
         dtype, paths = cell.id.dtype, reply.paths if isinstance(reply, Truth) else []
         controls = None
-        if paths and baseline.control:
-            request, what = Control(paths, baseline.kv_cache), f"{dtype} control for {kind}"
-            with _naming(asked):
-                key = self.lookup.control_key(digest, baseline.control, request)
-                _, controls = self._reply(cell, key, what, baseline.control, request)
+        with _naming(asked):
+            if baseline.control and (due := self._control_due(cell, baseline, kind, digest, reply)):
+                _, controls = self._reply(cell, baseline.control, *due)
         expected = [
             replace(
                 expected_from(path, dtype, controls[at] if controls else None),
@@ -210,7 +277,7 @@ class ReferenceService:
         return Reference(digest, expected, reply)
 
     def _reply(
-        self, cell: CellPlan, key: Key, what: str, variant: ModelVariant, request: Request[Reply]
+        self, cell: CellPlan, variant: ModelVariant, key: Key, what: str, request: Request[Reply]
     ) -> tuple[str, Reply]:
         """The digest of the store's entry, and the reply, which is computed if it is missing."""
         entry, label = self.lookup.find(cell, key), f"{what} of {cell.id.model}"
@@ -221,7 +288,7 @@ class ReferenceService:
         is_new = entry is None
         if entry is None:
             with self.computer.failing_once(cell, key.digest):
-                reply = self.computer.compute(cell, what, variant, request)
+                reply = self.computer.compute(cell, f"the {what}", variant, request)
             entry = self.lookup.keep(cell, key, reply, label)
         self._on_served(ServedReference(entry.digest, is_new, str(entry.computer)))
         return entry.digest, from_plain(request.reply_type, entry.value)

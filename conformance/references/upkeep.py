@@ -12,16 +12,18 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
-from conformance.references.store import label_of, touch
+from conformance.references.store import cache_folder, label_of, touch
 from conformance.supervisor.errors import WorkerRefused
 from conformance.supervisor.locks import lock_at, try_to_take
+from conformance.worker.runtime.disk import free_bytes
 
+FIRST_LAYERS = "first-layers"
 _CLOCK_SKEW_SECONDS = 60  # between this host and a file server
 
 
 @dataclass(frozen=True)
 class CacheItem:
-    """An entry of the store, or a miniature's folder."""
+    """An entry of the store, or a model's folder."""
 
     path: Path
     size: int
@@ -31,11 +33,12 @@ class CacheItem:
     def label(self) -> str:
         if not self.path.is_dir():
             return label_of(self.path) or "reference"
+        kind = "first layers" if self.path.parent.name == FIRST_LAYERS else "miniature"
         try:
             config = json.loads((self.path / "config.json").read_bytes())
-            return f"miniature of {config['model_type']}"
+            return f"{kind} of {config['model_type']}"
         except (OSError, ValueError, LookupError, TypeError):
-            return "miniature"
+            return kind
 
     def drop(self) -> None:
         """Raises OSError."""
@@ -62,11 +65,16 @@ class CacheUse:
 def contents(cache: Path) -> list[CacheItem]:
     """The longest unused first. `parents` is left out: it is tiny, and a copied store needs it."""
     found = []
-    for path in (*cache.glob("references/*/*.entry"), *cache.glob("miniatures/m*_*/")):
+    patterns = ("references/*/*.entry", "miniatures/m*_*/", f"{FIRST_LAYERS}/*/")
+    for path in (path for pattern in patterns for path in cache.glob(pattern)):
         with contextlib.suppress(FileNotFoundError):  # another process has dropped it
             size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
             found.append(CacheItem(path, size, _stamp(path).stat().st_mtime))
     return sorted(found, key=lambda kept: (kept.last_use, kept.path))
+
+
+def free_cache_bytes() -> int:
+    return free_bytes(cache_folder())
 
 
 def unused_for(cache: Path, days: float) -> list[CacheItem]:

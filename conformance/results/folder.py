@@ -14,7 +14,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from conformance import __version__
 from conformance.results.case import Case, CaseId, Verdict
 from conformance.results.files import write_atomically
-from conformance.worker.protocol import Settings
+from conformance.worker.protocol import Settings, in_words
 
 FORMAT = 1
 _HEADER = "run.json"
@@ -46,6 +46,21 @@ class ModelRecord(BaseModel):
 
     source: str | None = None
     miniature: bool = False
+    wide: bool = False
+    layers: int | None = None  # only so many were kept
+
+
+class CardTime(BaseModel):
+    """The seconds for which a target's cards were held. The other two are parts of that."""
+
+    held: float = 0.0
+    loading: float = 0.0
+    working: float = 0.0
+
+    def __str__(self) -> str:
+        held, loading, working = map(in_words, (self.held, self.loading, self.working))
+        share = self.working / (self.held or 1)
+        return f"held {held}, worked {working} ({share:.0%}), loading {loading}"
 
 
 class Header(BaseModel):
@@ -65,6 +80,7 @@ class Header(BaseModel):
     models: dict[str, ModelRecord] = {}
     targets: dict[str, TargetRecord] = {}
     settings_digest: str | None = None  # of what a resumed run must have in common with it
+    card_seconds: dict[str, CardTime] = {}  # by target
     sick_cards: dict[str, str] = {}
     reference_computers: dict[str, list[str]] = {}  # the digests that each environment computed
     planned: list[CaseId]

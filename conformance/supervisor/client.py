@@ -21,6 +21,7 @@ from conformance.worker.protocol import (
     Call,
     Cause,
     Failure,
+    Part,
     Reply,
     Request,
     from_plain,
@@ -47,7 +48,7 @@ class Worker:
         self._quotings = launching.python_quotings(environment)
         self._connection = GuardConnection(environment, self._quotings.pop(0))
         self._sender = file_transfer.FolderSender()
-        self._has_replied = False
+        self._has_replied = self._is_busy = False
 
     def __enter__(self) -> "Worker":
         return self
@@ -89,26 +90,32 @@ class Worker:
         request: Request[Reply],
         timeout: float,
         on_progress: Callable[[str], None] = lambda text: None,
+        on_part: Callable[[Part], None] = lambda part: None,
     ) -> Reply:
         """Raises WorkerError."""
         self.await_start(on_progress)
         arguments = to_plain(request)
         if self.environment.launcher and (files := getattr(request, "files", None)):
-            delivered = self._sender.delivered(files, lambda folder: self.ask(folder, timeout))
+            delivered = self._sender.delivered(files, lambda piece: self.ask(piece, timeout))
             arguments["files"] = to_plain(delivered)
         for tail in self._connection.logs:
             tail.written = 0
+        self._is_busy = True
         self._connection.send(vars(Call(request.operation, arguments, timeout)))
         results: dict[int, Reply] = {}
         while len(results) < self.environment.ranks:
             _, rank, content = self._next_reply(timeout, results)
             answer: Answer = from_plain(Answer, content)
             if answer.failure:
+                self._is_busy = False
                 raise self._failure(rank, answer.failure)
             if answer.progress is None:
                 results[rank] = from_plain(request.reply_type, answer.result)
+            elif answer.part:
+                on_part(answer.part)
             elif answer.progress:
                 on_progress(answer.progress)
+        self._is_busy = False
         reply: Reply = ranks.joined(request, [results[rank] for rank in sorted(results)])
         return reply
 

@@ -70,6 +70,7 @@ class Cause(Word):
     UNREADABLE_WEIGHTS = "unreadable-weights"
     APPROXIMATION = "approximation"
     MIXED_DEVICES = "mixed-devices"
+    OUT_OF_DISK = "out-of-disk"
 
 
 class Blame(Word):
@@ -135,6 +136,12 @@ def fp32_floor(spread: float = 0.0, size: float = 0.0) -> float:
     Size counts because GPT-2's logits lie near -100, where fp32 is coarser.
     """
     return max(1e-4, 5e-5 * spread, 2e-6 * size)
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 # What requests are made of
@@ -222,6 +229,8 @@ class MatrixValues(Record):
     activations: Optional[Rounding]
     is_embedding: bool
     values: Floats
+    first_row: int = 0  # a large one comes in blocks
+    rows: Optional[int] = None  # in all of them
 
 
 class Trace(Record):
@@ -289,6 +298,7 @@ class Source(Record):
     name: str
     revision: Optional[str]
     load: Settings
+    layers: Optional[int] = None
 
 
 # Replies
@@ -334,10 +344,18 @@ class Cards(Record):
     is_counted: bool = True  # or only the one in use is known
 
 
+class ModelSize(Record):
+    """How large a model is. All 0 if that is not known."""
+
+    parameters: int = 0
+    file_bytes: int = 0
+    token_bytes: int = 0  # of activations in fp32, for each token of a sequence
+
+
 class Memory(Record):
     """The size of a checkpoint, and the bytes that the worker's host has."""
 
-    parameters: int
+    size: ModelSize
     total: int
     free: int
 
@@ -357,8 +375,17 @@ class Availability(Record):
     problem: Optional[str] = None
     weights_fault: Optional[str] = None
     is_here: bool = False
-    parameters: int = 0
-    free_bytes: int = 0  # of memory on that host
+    size: ModelSize = ModelSize()
+    folder: str = ""  # that holds its config, if not its weights
+
+
+class HostReport(Record):
+    """What a host has free, and how fast it computes."""
+
+    memory: int
+    hub_disk: int
+    operations_per_second: float  # of a product of fp32 matrices
+    bytes_per_second: float  # of a matrix times a vector
 
 
 class ScriptResult(Record):
@@ -675,17 +702,47 @@ class RunScript(Request[ScriptResult], handler="runtime.scripts"):
     variables: dict[str, str]
 
 
-class ReceiveFolder(Request[str], handler="runtime.file_transfer"):
-    """Keep a folder in place of the one before, and say where."""
+class BeginFolder(Request[str], handler="runtime.file_transfer"):
+    """Make room for a folder in place of the one before, and say where."""
 
     name: str
-    contents: dict[str, Integers]
+    size: int
 
 
-class HandOverFolder(Request[dict[str, Integers]], handler="runtime.file_transfer"):
-    """Send a folder's files, and delete it."""
+class ListFolder(Request[dict[str, int]], handler="runtime.file_transfer"):
+    """Give the size of each file."""
 
     folder: str
+
+
+class ReadFile(Request[Integers], handler="runtime.file_transfer"):
+    """Send a piece of a file. With the last piece, the file is deleted."""
+
+    path: str
+    offset: int
+    size: int
+
+
+class WriteFile(Request[None], handler="runtime.file_transfer"):
+    """Take a piece of a file."""
+
+    path: str
+    offset: int
+    chunk: Integers
+
+
+class WarmUp(Request[bool], handler="runtime.forking"):
+    """Import torch and transformers, and say whether workers can be forked from this process."""
+
+
+class Fork(Request[None], handler="runtime.forking"):
+    """Have a copy of this process, with these variables, answer until `EndFork`."""
+
+    variables: dict[str, str]
+
+
+class EndFork(Request[None], handler="runtime.forking"):
+    """End that copy. Its parent replies, once the copy and its hold on a card are gone."""
 
 
 class CountCards(Request[Optional[Cards]], handler="devices.cards"):
@@ -707,13 +764,28 @@ class Fetch(Request[str], handler="model.hub"):
     repository: str
     revision: Optional[str]
     weights: bool
-    subfolder: str = ""
+    load: Settings = field(default_factory=dict)
+    layers: Optional[int] = None  # then only the shards that hold so many blocks
+
+
+class KeepFirstLayers(Request[str], handler="model.first_layers"):
+    """Write a checkpoint of a model's first blocks into `cache`, and say where it lies."""
+
+    folder: str
+    load: Settings
+    layers: int
+    cache: str
+    draft: str  # the name of its folder until it is whole
 
 
 class Survey(Request[list[Availability]], handler="model.survey"):
     """Look for models without downloading their weights."""
 
     sources: list[Source]
+
+
+class MeasureHost(Request[HostReport], handler="model.survey"):
+    """Takes a fraction of a second."""
 
 
 class InspectFolder(Request[FolderReport], handler="model.contents"):
@@ -740,6 +812,13 @@ class BuildMiniature(Request[None], handler="miniatures.build"):
     overrides: Settings
     rule: Settings
     recipes: dict[str, Settings]
+    is_wide: bool = False
+
+
+class SizeMiniature(Request[ModelSize], handler="miniatures.build"):
+    """Say how large a miniature would be."""
+
+    miniature: BuildMiniature
 
 
 class Tokenize(Request[TokenizerReport], handler="model.tokenizing"):
@@ -765,6 +844,7 @@ class LoadForReference(Request[LoadReport], handler="model.loading"):
 
     files: ModelFiles
     dtype: str
+    streamed_in: Optional[int] = None  # the bytes for activations; the weights then stay on disk
 
 
 class Unload(Request[None]):
@@ -854,9 +934,10 @@ class DigestMatrices(ModelRequest[str], handler="quantisation.schemes"):
 
 
 class ReadMatrix(ModelRequest[MatrixValues], handler="quantisation.schemes"):
-    """Dequantise one matrix."""
+    """Dequantise one matrix, and send a block of its rows."""
 
     index: int
+    first_row: int = 0
 
 
 class ImportMatrix(ModelRequest[None], handler="quantisation.import_weights"):
@@ -923,6 +1004,12 @@ class TrueBeams(ModelRequest[BeamTrees], handler="model.beams"):
 
 class TryOut(ModelRequest[Sequence], handler="reference.truth"):
     """Generate three tokens, to see whether the model can at all."""
+
+
+class Together(ModelRequest[None], handler="reference.together"):
+    """Answer several requests in shared passes. Each reply is sent as a `Part` once it is there."""
+
+    calls: list["Call"]
 
 
 class Control(ModelRequest[list[Trace]], handler="reference.truth"):
@@ -1030,12 +1117,20 @@ class Failure(Record):
     is_inapplicable: bool = False
 
 
+class Part(Record):
+    """The reply to one of several requests."""
+
+    index: int
+    reply: Any
+
+
 class Answer(Record):
     """A reply on the pipe. Any number with `progress` may come before the last."""
 
     result: Any = None
     progress: Optional[str] = None
     failure: Optional[Failure] = None
+    part: Optional[Part] = None
 
 
 NO_NUMPY = 78  # the exit code of a worker that cannot even reply

@@ -35,6 +35,7 @@ class Engine:
     """The base of engines: answers each request about a model with the method of that name."""
 
     is_engine = True
+    stream = None
 
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         self.stack = stack

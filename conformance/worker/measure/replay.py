@@ -14,6 +14,7 @@ import torch
 from ..model.loading import LoadedModel
 from ..protocol import ErrorSums, ForcedPath, Recording, Replayed, TensorErrors
 from ..quantisation.simulate_quantisation import rounding_activations
+from ..reference.approximations import approximating
 from ..reference.loose_kernels import LooseKernels
 from ..runtime.spool import SPOOL
 from .errors import as_real, differences, error_sums, row_means, weights_for
@@ -161,6 +162,7 @@ def replay_activations(
         truths = entered.enter_context(_TRUTHS.open("rb" if is_control else "wb"))
         if is_control:
             entered.enter_context(rounding_activations(loaded, kv_cache))
+            entered.enter_context(approximating(loaded))
             entered.enter_context(LooseKernels())
         device = TensorReader(spool, recording.index)
         replayer = (_Control if is_control else _Reference)(loaded, paths, device, epsilon)

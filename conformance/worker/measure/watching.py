@@ -34,6 +34,15 @@ def decode(loaded: LoadedModel, paths: list[ForcedPath], forcer: Forcer) -> None
         call_generate(loaded, prompts, forcer, max_new_tokens=len(paths[0].tokens))
 
 
+def _unwatched(loaded: LoadedModel, paths: list[ForcedPath], watched: torch.Tensor) -> torch.Tensor:
+    """`operators` and `layers` take the same path, so an earlier run serves if it gave the same."""
+    key = repr([(path.prompt, path.tokens) for path in paths])
+    if key not in loaded.unwatched_scores or not watched.equal(loaded.unwatched_scores[key]):
+        decode(loaded, paths, forcer := forcer_for(paths))
+        loaded.unwatched_scores[key] = torch.stack(forcer.steps)
+    return loaded.unwatched_scores[key]
+
+
 def effect_of_watching(
     loaded: LoadedModel,
     batches: list[list[ForcedPath]],
@@ -49,8 +58,8 @@ def effect_of_watching(
             traceback.print_exc()
             raised = f"{type(error).__name__}: {error}".partition("\n")[0]
             return WatchEffect(loaded.stack.backend.is_lazy, None, raised)
-        decode(loaded, paths, unwatched := forcer_for(paths))
-        ours, theirs = (torch.stack(each.steps) for each in (watched, unwatched))
+        ours = torch.stack(watched.steps)
+        theirs = _unwatched(loaded, paths, ours)
         is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
         gaps = (ours - theirs).abs().masked_fill(is_same, 0).nan_to_num(math.inf, math.inf)
         change = max(change, float(gaps.max()))

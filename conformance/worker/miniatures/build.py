@@ -16,12 +16,15 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..model.pretrained import auto_class, load_config
-from ..protocol import ModelFiles, Refusal, Settings
+from ..model.sizes import token_bytes
+from ..protocol import BuildMiniature, ModelFiles, ModelSize, Refusal, Settings
+from ..runtime.disk import require_disk
 from .shrink import shrink
 from .vocabulary import write_tokenizer
 from .weights import randomise
 
 _MOST_PARAMETERS = 250_000_000
+_WIDE_DTYPE = torch.bfloat16  # as real checkpoints are saved
 _ACCEPTED_BY_EVERY_CONFIG = ("rope_scaling", "rope_theta", "partial_rotary_factor", "is_decoder")
 
 
@@ -32,7 +35,52 @@ def build_miniature(
     overrides: Settings,
     rule: Settings,
     recipes: dict[str, Settings],
+    is_wide: bool = False,
 ) -> None:
+    config, given = _config_of(architecture, files, overrides, rule, recipes, is_wide)
+    folder = Path(destination)
+    if is_wide:
+        from ..streaming.streamed import deferring_weights
+
+        size = _parameters(config, files) * _WIDE_DTYPE.itemsize
+        require_disk(folder, size, "The wide miniature", "CONFORMANCE_CACHE")
+        require_disk(".", 2 * size, "Building the wide miniature", "TMPDIR")
+        with deferring_weights():
+            randomise(model := _instantiate(config, files), _WIDE_DTYPE)
+            _save(model.to(_WIDE_DTYPE), folder, files, given)
+    else:
+        if (count := _parameters(config, files)) > _MOST_PARAMETERS:
+            raise Refusal(
+                f"The miniature would still have {count / 1e6:,.0f} million parameters: set its "
+                'remaining large sizes in the model\'s `config`, or set `miniature = "wide"`.'
+            )
+        randomise(model := _instantiate(config, files))
+        _save(model, folder, files, given)
+    if architecture and model.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config.save_pretrained(folder)  # a text model that only its wrapper's config can load
+    if not files.tokenizer:
+        # Apart from config.json, or AutoTokenizer would choose the architecture's own class.
+        size = _vocabulary_size(config, rule)
+        size = size if is_wide else min(rule["sizes"]["vocab_size"], size)
+        write_tokenizer(folder / "tokenizer", size, rule["tokens"])
+
+
+def size_miniature(miniature: BuildMiniature) -> ModelSize:
+    shape = {name: value for name, value in vars(miniature).items() if name != "destination"}
+    config, _ = _config_of(**shape)
+    count = _parameters(config, miniature.files)
+    return ModelSize(count, count * (2 if miniature.is_wide else 4), token_bytes(config.to_dict()))
+
+
+def _config_of(
+    architecture: str | None,
+    files: ModelFiles,
+    overrides: Settings,
+    rule: Settings,
+    recipes: dict[str, Settings],
+    is_wide: bool,
+) -> tuple[Any, Settings]:
+    """The miniature's config, and the settings of the one that it is made from."""
     rule = copy.deepcopy(rule)
     if architecture:
         config_class, given = _config_class(architecture), {}
@@ -40,25 +88,17 @@ def build_miniature(
         config_class = type(load_config(files))
         given = json.loads(Path(files.folder, "config.json").read_text(encoding="utf-8"))
         given.pop("quantization_config", None)
-    keeps_tokenizer = bool(files.tokenizer)
-    if keeps_tokenizer:
-        rule["sizes"] = {name: size for name, size in rule["sizes"].items() if "vocab" not in name}
-
     recipe = recipes.get(config_class.model_type, {})
+    rule["keeps_token_ids"] = bool(files.tokenizer)
+    if files.tokenizer:
+        rule["sizes"] = {name: size for name, size in rule["sizes"].items() if "vocab" not in name}
+    if is_wide:
+        rule.update(sizes={}, head_counts=[], most_layers=rule["layers"])
+        recipe = {}
     config = _small_config(config_class, given, recipe, overrides, rule)
     if not architecture:
         config._name_or_path = files.folder  # where transformers looks for the model's code
-    model = _instantiate(config, files)
-    randomise(model)
-
-    folder = Path(destination)
-    _save(model, folder, files, given)
-    if architecture and model.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        config.save_pretrained(folder)  # a text model that only its wrapper's config can load
-    if not keeps_tokenizer:
-        # Apart from config.json, or AutoTokenizer would choose the architecture's own class.
-        size = min(rule["sizes"]["vocab_size"], _vocabulary_size(config, rule))
-        write_tokenizer(folder / "tokenizer", size, rule["tokens"])
+    return config, given
 
 
 def _vocabulary_size(config: Any, rule: Settings) -> int:
@@ -116,24 +156,23 @@ def _merged(base: Settings, over: Settings) -> Settings:
     return merged
 
 
-def _instantiate(config: Any, files: ModelFiles) -> Any:
-    def create() -> Any:
-        return auto_class(config, files).from_config(
-            copy.deepcopy(config), trust_remote_code=files.trust_remote_code
-        )
+def _create(config: Any, files: ModelFiles) -> Any:
+    return auto_class(config, files).from_config(
+        copy.deepcopy(config), trust_remote_code=files.trust_remote_code
+    )
 
+
+def _parameters(config: Any, files: ModelFiles) -> int:
     try:
         with torch.device("meta"):
-            size = sum(weight.numel() for weight in create().parameters())
+            return sum(weight.numel() for weight in _create(config, files).parameters())
     except Exception:  # some constructors need real tensors
-        size = 0
-    if size > _MOST_PARAMETERS:
-        raise Refusal(
-            f"The miniature would still have {size / 1e6:,.0f} million parameters: set its "
-            "remaining large sizes in the model's `config`."
-        )
+        return 0
+
+
+def _instantiate(config: Any, files: ModelFiles) -> Any:
     torch.manual_seed(0)
-    return create().float().eval()
+    return _create(config, files).float().eval()
 
 
 def _save(model: Any, folder: Path, files: ModelFiles, given: Settings) -> None:

@@ -42,11 +42,11 @@ def _at_most(value: Any, size: int) -> Any:
 
 
 def _token_id(name: str, value: Any, rule: Settings) -> Any:
-    if "vocab_size" not in rule["sizes"] or value is None:  # the model keeps its own tokenizer
+    if rule.get("keeps_token_ids") or value is None:
         return value
     if name in rule["tokens"]:
         return rule["tokens"][name]
-    beyond = type(value) is int and value >= rule["sizes"]["vocab_size"]
+    beyond = type(value) is int and value >= rule["sizes"].get("vocab_size", value + 1)
     return rule["tokens"]["unk_token_id"] if beyond else value
 
 

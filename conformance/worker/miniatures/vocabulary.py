@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import string
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..protocol import Refusal
@@ -23,6 +24,14 @@ def _byte_symbols() -> list[str]:
     return [chr(byte if byte in printable else next(others)) for byte in range(256)]
 
 
+def _merges(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Each word with each letter added, the shortest first and without end."""
+    for word in words:
+        for letter in string.ascii_lowercase:
+            yield word, letter
+            words.append(word + letter)
+
+
 def write_tokenizer(folder: Path, size: int, special_ids: dict[str, int]) -> None:
     names = [
         name.removesuffix("_token_id") for name in sorted(special_ids, key=special_ids.__getitem__)
@@ -35,8 +44,7 @@ def write_tokenizer(folder: Path, size: int, special_ids: dict[str, int]) -> Non
             "in the model's `config`."
         )
     firsts = [symbols[ord(" ")], *string.ascii_letters]
-    pairs = itertools.product(firsts, string.ascii_lowercase)
-    merges = list(itertools.islice(pairs, size - len(special) - len(symbols)))
+    merges = list(itertools.islice(_merges(firsts), size - len(special) - len(symbols)))
     tokens = special + symbols + [first + second for first, second in merges]
 
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from ..runtime.channel import Countdown
+from ..streaming.deferred import is_deferred, row_blocks
+
 _EMBEDDING_SIZE = 0.125
 _VECTOR_NOISE = 0.1
 # In a real model one expert is a small part of the whole. At full gain, in two layers, a routing
@@ -15,22 +18,31 @@ _EXPERT_GAIN = 0.6
 
 
 @torch.no_grad()
-def randomise(model: Any) -> None:
+def randomise(model: Any, deferred_dtype: torch.dtype = torch.float32) -> None:
     """The usual initialisation leaves each layer's output too small to matter."""
     generator = torch.Generator().manual_seed(0)
     embeddings = {
         id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)
     }
+    countdown = Countdown("drawing its weights", sum(w.numel() for w in model.parameters()))
     for name, weight in model.named_parameters():
         if not weight.is_floating_point() or not weight.requires_grad or not weight.numel():
+            continue
+        is_expert = "experts" in name or weight.squeeze().ndim == 3
+        gain = _EXPERT_GAIN if is_expert else 1.0
+        if is_deferred(weight):
+            size = _EMBEDDING_SIZE if id(weight) in embeddings else gain / weight.shape[-1] ** 0.5
+            rows = weight.view(-1, weight.shape[-1])
+            for block in (rows[each] for each in row_blocks(rows)):
+                noise = torch.randn(block.numel(), generator=generator)  # flat, so not deferred
+                block.copy_((noise * size).to(deferred_dtype).view(block.shape))
+                countdown.advance(block.numel())
             continue
         noise = torch.randn(weight.shape, generator=generator)
         weight.nan_to_num_(0.0, 0.0, 0.0)
         if id(weight) in embeddings:
             weight.copy_(noise * _EMBEDDING_SIZE)
         elif weight.squeeze().ndim > 1 and abs(weight.mean()) <= weight.std() / 2:
-            is_expert = "experts" in name or weight.squeeze().ndim == 3
-            gain = _EXPERT_GAIN if is_expert else 1.0
             weight.copy_(noise * gain / weight.shape[-1] ** 0.5)
         else:  # norms, biases and decay rates: their initial values have a meaning
             weight.add_(noise * _VECTOR_NOISE * (weight.abs().mean().clamp(max=1.0) or 1.0))

@@ -10,9 +10,10 @@ import torch
 
 from ..measure.routing import RoutingHolder
 from ..measure.traces import on_host
-from ..protocol import BeamTrees, ForcedPath, ObservedBeam
+from ..protocol import BeamTrees, ForcedPath, ObservedBeam, TruePath
+from ..reference.together import for_each, room_for
 from ..reference.truth import encode, last_scores, true_path
-from ..runtime.channel import progress
+from ..runtime.channel import Countdown
 from .generation import FORBIDDEN, call_generate, ignoring_eos, observed
 from .loading import LoadedModel
 
@@ -25,31 +26,39 @@ def true_beams(
     encoded = {name: encode(loaded, text, steps) for name, text in prompts.items()}
     # Equal lengths avoid padding, which the `batch` check covers.
     length = min(prompt_length, *map(len, encoded.values()))
-    paths, trees = [], []
-    for name, ids in encoded.items():
-        progress(f"beams of prompt '{name}'")
-        prompt = ids[:length]
-        alive: dict[Prefix, float] = {(): 0.0}
-        scores_after: dict[Prefix, torch.Tensor] = {}
-        tree = []
-        for _ in range(steps):
-            prefixes = list(alive)
-            scores = last_scores(loaded, [prompt + list(prefix) for prefix in prefixes], 1)[:, 0]
-            scores_after.update(zip(prefixes, scores))
-            totals = scores.log_softmax(1) + torch.tensor(list(alive.values()))[:, None]
-            best = totals.flatten().topk(beams)
-            alive = {}
-            for total, index in zip(best.values.tolist(), best.indices.tolist()):
-                row, token = divmod(index, scores.shape[1])
-                alive[(*prefixes[row], token)] = total
-            tree += [list(prefix) for prefix in alive]
-        trees.append(tree)
-        for rank, beam in enumerate(alive, 1):
-            stepwise = [scores_after[beam[:step]] for step in range(steps)]
-            paths.append(
-                true_path(loaded, f"beam {rank} of '{name}'", prompt, list(beam), stepwise)
-            )
-    return BeamTrees(paths, trees=trees)
+
+    def search(own: LoadedModel, name: str) -> tuple[list[TruePath], list[list[int]]]:
+        with room_for(own, beams * (length + steps)):
+            return _search(own, name, encoded[name][:length], beams, steps)
+
+    found = for_each(loaded, search, encoded)
+    return BeamTrees([p for paths, _ in found for p in paths], trees=[tree for _, tree in found])
+
+
+def _search(
+    loaded: LoadedModel, name: str, prompt: list[int], beams: int, steps: int
+) -> tuple[list[TruePath], list[list[int]]]:
+    """The beams of one prompt, and the hypotheses that were kept on the way."""
+    countdown = Countdown(f"beams of prompt '{name}'", steps + beams)
+    alive: dict[Prefix, float] = {(): 0.0}
+    scores_after: dict[Prefix, torch.Tensor] = {}
+    paths, tree = [], []
+    for _ in range(steps):
+        prefixes = list(alive)
+        scores = last_scores(loaded, [prompt + list(prefix) for prefix in prefixes], 1)[:, 0]
+        scores_after.update(zip(prefixes, scores))
+        totals = scores.log_softmax(1) + torch.tensor(list(alive.values()))[:, None]
+        best = totals.flatten().topk(beams)
+        alive = {}
+        for total, index in zip(best.values.tolist(), best.indices.tolist()):
+            row, token = divmod(index, scores.shape[1])
+            alive[(*prefixes[row], token)] = total
+        tree += [list(prefix) for prefix in alive]
+        countdown.advance()
+    for rank, beam in enumerate(alive, 1):
+        stepwise = [scores_after[beam[:step]] for step in range(steps)]
+        paths.append(true_path(loaded, f"beam {rank} of '{name}'", prompt, list(beam), stepwise))
+    return paths, tree
 
 
 class _TreeKeeper:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol import Cause, FolderReport, Refusal, Settings
-from ..runtime.channel import progress
+from ..runtime.channel import Countdown, progress
 from . import damage
 
 _DIGEST_CACHE = "~/.cache/llm-conformance"
@@ -93,10 +93,11 @@ def _file_digest(file: Path, memory: Path) -> str:
 
 
 def hash_file(file: Path) -> str:
-    hasher = hashlib.sha256()
+    hasher, countdown = hashlib.sha256(), Countdown(f"reading {file.name}", file.stat().st_size)
     with file.open("rb") as stream:
         while chunk := stream.read(1 << 20):
             hasher.update(chunk)
+            countdown.advance(len(chunk))
     return hasher.hexdigest()
 
 

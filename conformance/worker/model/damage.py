@@ -37,7 +37,10 @@ def weight_files(folder: Path, load: Settings) -> list[Path]:
 
 
 def damaged_weights(folder: Path, load: Settings) -> str | None:
-    files = weight_files(folder, load)
+    return fault_among(weight_files(folder, load))
+
+
+def fault_among(files: list[Path]) -> str | None:
     return next(filter(None, map(_fault_in_weights, files)), None)
 
 
@@ -63,7 +66,7 @@ def damaged_artifact(path: Path) -> str | None:
 def only_an_adapter(folder: Path) -> str | None:
     if not (folder / "adapter_config.json").is_file():
         return None
-    base = _setting(folder / "adapter_config.json", "base_model_name_or_path")
+    base = setting(folder / "adapter_config.json", "base_model_name_or_path")
     return (
         f"{folder} is an adapter (LoRA or the like), not a whole model: merge it into "
         f"{base or 'its base model'} with peft's `merge_and_unload`, and test the result."
@@ -137,11 +140,11 @@ def _names_other_weights(folder: Path, load: Settings) -> bool:
         return True
     has_files = any(file.suffix in (".pt", ".pth", ".ckpt") for file in folder.iterdir())
     return bool(
-        _setting(config, "transformers_weights") or (has_files and _setting(config, "auto_map"))
+        setting(config, "transformers_weights") or (has_files and setting(config, "auto_map"))
     )
 
 
-def _setting(file: Path, name: str) -> Any:
+def setting(file: Path, name: str) -> Any:
     try:
         return json.loads(file.read_bytes()).get(name)
     except (OSError, ValueError, AttributeError):

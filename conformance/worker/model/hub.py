@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import json
 import os
 import threading
 from collections.abc import Iterator
@@ -13,8 +12,10 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import constants
 
-from ..protocol import Cause, Refusal
-from ..runtime.channel import progress
+from ..protocol import Cause, Refusal, Settings
+from ..runtime.channel import Countdown, progress
+from ..runtime.disk import require_disk
+from .first_layers import shards_for
 
 _NEVER_NEEDED = [
     *("*/*", "*.md", "*.pdf", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.mp4", "consolidated*"),
@@ -23,37 +24,80 @@ _NEVER_NEEDED = [
 _WEIGHTS = ["*.bin", "*.safetensors"]
 
 
-def fetch(repository: str, revision: str | None, weights: bool, subfolder: str = "") -> str:
+def fetch(
+    repository: str,
+    revision: str | None,
+    weights: bool,
+    load: Settings | None = None,
+    layers: int | None = None,
+) -> str:
     """The folder of the repository's snapshot, with one format of weights or with none."""
-    inner = PurePosixPath(subfolder)
-    with _reporting_growth(repository):
-        try:
-            if inner.parts:  # the tokenizer and the model's code may lie at the top
-                _download(repository, revision, PurePosixPath(), _WEIGHTS)
-            folder = _download(repository, revision, inner, ["*.bin"] if weights else _WEIGHTS)
+    load = load or {}
+    inner = PurePosixPath(load.get("subfolder", ""))
+    cached = cached_by_transformers(repository, revision, weights, load, layers)
+    try:
+        if inner.parts:  # the tokenizer and the model's code may lie at the top
+            _download(repository, revision, PurePosixPath(), _WEIGHTS)
+        size, unwanted = 0, []
+        if weights and (layers or not cached):
+            folder = _download(repository, revision, inner, _WEIGHTS)
+            shards = shards_for(Path(folder, inner), load, layers)
+            every = shards_for(Path(folder, inner), load, None) or ()
+            unwanted = [glob.escape(name) for name in every if name not in (shards or ())]
+            size = _bytes_to_fetch(repository, revision, Path(folder), inner, shards)
+            require_disk(constants.HUGGINGFACE_HUB_CACHE, size, repository, "HF_HOME")
+        with _reporting_growth(repository, size):
+            others = ["*.bin"] if weights else _WEIGHTS
+            folder = _download(repository, revision, inner, others + unwanted)
             if weights and not any(Path(folder, inner).glob("*.safetensors")):
-                folder = _download(repository, revision, inner, [])
-            return folder
-        except Exception as error:
-            if cached := cached_by_transformers(repository, revision, weights, subfolder):
-                return cached
-            raise Refusal(explain(error, repository, revision), Cause.MODEL_UNAVAILABLE) from None
+                folder = _download(repository, revision, inner, unwanted)
+        return folder
+    except Refusal:
+        raise
+    except Exception as error:
+        if cached:
+            return cached
+        raise Refusal(explain(error, repository, revision), Cause.MODEL_UNAVAILABLE) from None
+
+
+def _bytes_to_fetch(
+    repository: str,
+    revision: str | None,
+    folder: Path,
+    inner: PurePosixPath,
+    shards: list[str] | None,
+) -> int:
+    """0 where the Hub does not say."""
+
+    def size(name: str) -> int:
+        with contextlib.suppress(Exception):
+            url = huggingface_hub.hf_hub_url(repository, str(inner / name), revision=revision)
+            return int(huggingface_hub.get_hf_file_metadata(url).size or 0)
+        return 0
+
+    if shards:
+        return sum(size(name) for name in shards if not (folder / inner / name).exists())
+    names = ("model.safetensors", "pytorch_model.bin")
+    is_here = any((folder / inner / name).exists() for name in names)
+    return 0 if is_here else size(names[0]) or size(names[1])
 
 
 def cached_by_transformers(
-    repository: str, revision: str | None, weights: bool, subfolder: str = ""
+    repository: str,
+    revision: str | None,
+    weights: bool,
+    load: Settings,
+    layers: int | None = None,
 ) -> str | None:
     """transformers fetches only the files it reads, and the Hub's client calls that incomplete."""
-    name = PurePosixPath(subfolder, "config.json")
+    name = PurePosixPath(load.get("subfolder", ""), "config.json")
     config = huggingface_hub.try_to_load_from_cache(repository, str(name), revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
     has_weights = any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir())
     has_all_shards = all(
-        (folder / shard).exists()
-        for index in folder.glob("*.safetensors.index.json")
-        for shard in json.loads(index.read_bytes())["weight_map"].values()
+        (folder / name).exists() for name in shards_for(folder, load, layers) or ()
     )
     snapshot = Path(config).parents[len(name.parts) - 1]
     return str(snapshot) if not weights or (has_weights and has_all_shards) else None
@@ -100,7 +144,7 @@ def explain(error: BaseException, repository: str, revision: str | None) -> str:
 
 
 @contextlib.contextmanager
-def _reporting_growth(repository: str) -> Iterator[None]:
+def _reporting_growth(repository: str, due: int) -> Iterator[None]:
     """Report the cache folder's size while it grows: the one signal that every release gives."""
     folder = Path(constants.HUGGINGFACE_HUB_CACHE, "models--" + repository.replace("/", "--"))
     done = threading.Event()
@@ -113,9 +157,11 @@ def _reporting_growth(repository: str) -> Iterator[None]:
         return total
 
     def watch(reported: int) -> None:
+        countdown = Countdown(f"{due / 1e6:,.0f} MB", due)
         while not done.wait(0.5):
             if (now := size()) > reported:
-                progress(f"{now / 1e6:,.0f} MB so far")
+                progress("" if due else f"{now / 1e6:,.0f} MB so far")
+                countdown.advance(now - reported)
                 reported = now
 
     watcher = threading.Thread(target=watch, args=(size(),), daemon=True)

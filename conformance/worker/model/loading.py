@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -25,9 +25,13 @@ from ..protocol import (
     WantedScheme,
 )
 from ..quantisation.matrices import Matrix
+from ..runtime.host import memory_for, stored_dtype
 from ..stacks.base import Stack
 from .dtypes import DTYPES
-from .pretrained import load_tokenizer
+from .pretrained import TRANSFORMERS, load_tokenizer
+
+if TYPE_CHECKING:
+    from ..streaming.streamed import Stream
 
 # Everything else in a checkpoint's generation settings would change or hide the raw scores.
 _KEPT_SETTINGS = {
@@ -51,6 +55,10 @@ class LoadedModel:
     distances: dict[str, float] = field(default_factory=dict)  # of imported matrices
     approximations: list[Approximation] = field(default_factory=list)  # of a control
     most_compilations: Compilations | None = None  # since they were last taken
+    stream: Stream | None = None  # of a reference whose weights stay on disk
+    unwatched_scores: dict[str, torch.Tensor] = field(default_factory=dict)  # by paths
+    matrix_in_transit: Any = None  # dequantised, while its blocks are being sent
+    next_import: tuple[str, int] | None = None  # the matrix and row after the last imported block
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -107,6 +115,27 @@ def load(
     chosen.dtype, chosen.wanted = (f"int{scheme['bits']}", scheme) if scheme else (dtype, {})
     if engine := chosen.engine(files):
         return engine
+    _require_host_memory(files, chosen.weights_dtype)
+    return _loaded_by(chosen, files, chosen.dtype)
+
+
+def _require_host_memory(files: ModelFiles, dtype: str) -> None:
+    """Weights that need no cast stay mapped, where transformers can. The rest must fit."""
+    memory = memory_for(replace(files, folder=files.artifact or files.folder))
+    size = memory.size
+    needed = size.parameters * DTYPES[dtype].itemsize if dtype in DTYPES else size.file_bytes
+    is_mapped = TRANSFORMERS >= (4, 51) and dtype in ("auto", stored_dtype(files))
+    if needed > memory.free and not is_mapped:
+        raise Refusal(
+            f"Loading the model in {dtype} needs {needed / 1e9:,.1f} GB of host memory, and "
+            f"{max(0, memory.free) / 1e9:,.1f} GB is free: test it in the checkpoint's own dtype, "
+            "or keep its first blocks with `layers = 2`.",
+            Cause.OUT_OF_MEMORY,
+        )
+
+
+def _loaded_by(chosen: Stack, files: ModelFiles, dtype: str) -> LoadedModel:
+    chosen.dtype = dtype
     chosen.select_card()
     model, missing = chosen.read(files)
     _neutralise_generation_settings(model)
@@ -119,8 +148,21 @@ def load(
     return LoadedModel(model, chosen, files, missing, count, in_fp32)
 
 
-def load_for_reference(files: ModelFiles, dtype: str) -> LoadedModel:
-    loaded: LoadedModel = load(replace(files, artifact=None), dtype, StackSpec())
+def load_for_reference(
+    files: ModelFiles, dtype: str, streamed_in: int | None = None
+) -> LoadedModel:
+    if streamed_in is None:
+        return _load_stock(files, dtype)
+    from ..streaming.streamed import Stream, deferring_weights
+
+    with deferring_weights():
+        loaded = _load_stock(files, dtype)
+    loaded.stream = Stream(loaded.model, streamed_in)
+    return loaded
+
+
+def _load_stock(files: ModelFiles, dtype: str) -> LoadedModel:
+    loaded = _loaded_by(stacks.create(StackSpec()), replace(files, artifact=None), dtype)
     if loaded.quantised:
         raise Refusal(
             "The checkpoint is quantised already, so it cannot be the reference: name its float "

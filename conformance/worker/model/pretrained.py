@@ -14,8 +14,8 @@ from ..protocol import Cause, ModelFiles, Refusal
 from . import damage, suitability
 from .dtypes import DTYPES
 
-_TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-_DTYPE_ARGUMENT = "dtype" if _TRANSFORMERS >= (4, 56) else "torch_dtype"
+TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+_DTYPE_ARGUMENT = "dtype" if TRANSFORMERS >= (4, 56) else "torch_dtype"
 _UNREADABLE = re.compile(
     r"^(SafetensorError|UnpicklingError|EOFError|BadZipFile)|PytorchStreamReader|unexpected EOF"
     r"|Unable to load weights from"

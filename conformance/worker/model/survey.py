@@ -1,25 +1,47 @@
-"""Whether models are available, and how large they are, at the cost of a few small requests."""
+"""Whether models are available, how large they are, and what their host can do."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from ..protocol import Availability, ModelFiles, Settings, Source
-from ..runtime.host import memory_for
+import numpy as np
+
+from ..protocol import Availability, HostReport, ModelFiles, ModelSize, Settings, Source
+from ..runtime.disk import free_bytes
+from ..runtime.host import config_of, memory_for
 from . import damage
+from .sizes import parameters_in_first, token_bytes
 
 _AT_ONCE = 8
 
 
 def survey(sources: list[Source]) -> list[Availability]:
-    free = memory_for(ModelFiles(os.devnull)).free
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return [replace(found, free_bytes=free) for found in pool.map(_look_for, sources)]
+        return list(pool.map(_look_for, sources))
+
+
+def measure_host() -> HostReport:
+    from huggingface_hub import constants
+
+    def seconds(left: np.ndarray, right: np.ndarray) -> float:
+        started = time.perf_counter()
+        left @ right
+        return time.perf_counter() - started
+
+    tall = np.ones((32768, 1024), np.float32)  # larger than a cache
+    square = tall[:1024]
+    product, sweep = (
+        min(seconds(*p) for _ in range(3)) for p in ((square, square), (tall, tall[0]))
+    )
+    disk = free_bytes(constants.HUGGINGFACE_HUB_CACHE)
+    free = memory_for(ModelFiles(os.devnull)).free + tall.nbytes
+    return HostReport(free, disk, 2 * 1024**3 / product, tall.nbytes / sweep)
 
 
 def _look_for(source: Source) -> Availability:
@@ -28,28 +50,51 @@ def _look_for(source: Source) -> Availability:
         if not Path(name, subfolder, "config.json").is_file():
             adapter = damage.only_an_adapter(Path(name, subfolder))
             return Availability(adapter or f"There is no model in {name}: correct `source`.")
-        return _here(name, source.load)
+        return _here(name, source)
     import huggingface_hub
 
     from . import hub
 
-    if folder := hub.cached_by_transformers(name, revision, weights=True, subfolder=subfolder):
-        return _here(folder, source.load)
+    cached = hub.cached_by_transformers(name, revision, True, source.load, source.layers)
+    if cached:
+        return _here(cached, source)
     where = {"repo_id": name, "revision": revision, "subfolder": subfolder or None}
     try:
-        config = Path(huggingface_hub.hf_hub_download(filename="config.json", **where)).read_text()
+        file = Path(huggingface_hub.hf_hub_download(filename="config.json", **where))
     except Exception as error:
         with contextlib.suppress(Exception):
             settings = huggingface_hub.hf_hub_download(filename="adapter_config.json", **where)
             return Availability(damage.only_an_adapter(Path(settings).parent))
         return Availability(hub.explain(error, name, revision))
-    return Availability(parameters=_bytes(where) // (4 if '"float32"' in config else 2))
+    size = _size(_bytes(where), config_of(ModelFiles(str(file.parent))), source.layers)
+    return Availability(size=size, folder=str(file.parents[len(Path(subfolder).parts)]))
 
 
-def _here(folder: str, load: Settings) -> Availability:
-    inner = Path(folder, load.get("subfolder", ""))
-    fault = damage.absent_weights(inner, load) or damage.damaged_weights(inner, load)
-    return Availability(None, fault, True, memory_for(ModelFiles(folder, load=load)).parameters)
+def _here(folder: str, source: Source) -> Availability:
+    inner, files = (
+        Path(folder, source.load.get("subfolder", "")),
+        ModelFiles(folder, load=source.load),
+    )
+    index = next(inner.glob("*.index*.json"), None) if source.layers else None
+    if index:  # the later shards need not be there
+        total = (damage.setting(index, "metadata") or {}).get("total_size", 0)
+        return Availability(None, None, True, _size(total, config_of(files), source.layers), folder)
+    fault = damage.absent_weights(inner, source.load) or damage.damaged_weights(inner, source.load)
+    size = _shortened(memory_for(files).size, config_of(files), source.layers)
+    return Availability(None, fault, True, size, folder)
+
+
+def _size(file_bytes: int, config: Settings, layers: int | None) -> ModelSize:
+    is_fp32 = "float32" in (config.get("dtype"), config.get("torch_dtype"))
+    whole = ModelSize(file_bytes // (4 if is_fp32 else 2), file_bytes, token_bytes(config))
+    return _shortened(whole, config, layers)
+
+
+def _shortened(size: ModelSize, config: Settings, layers: int | None) -> ModelSize:
+    if not (layers and size.parameters):
+        return size
+    kept = parameters_in_first(layers, config, size.parameters)
+    return replace(size, parameters=kept, file_bytes=size.file_bytes * kept // size.parameters)
 
 
 def _bytes(where: dict[str, str | None]) -> int:

@@ -13,6 +13,7 @@ from torch.nn.functional import cosine_similarity
 
 from ..model.loading import LoadedModel
 from ..protocol import Blame, Cause, MatrixValues, Refusal, Rounding
+from ..streaming.deferred import row_blocks
 from .rounding import rounded
 
 _ALIKE = 0.5  # a cosine; unrelated rows of a matrix lie near 0, and int4 leaves above 0.8
@@ -43,31 +44,37 @@ def import_matrix(loaded: LoadedModel, matrix: MatrixValues) -> None:
         if isinstance(module, torch.nn.Embedding) == matrix.is_embedding
     }
     rest, ratios = torch.tensor(read), loaded.distances
-    if name in originals and originals[name].shape == rest.shape:
+    if name in originals and len(originals[name]) == (matrix.rows or len(rest)):
         originals = {name: originals[name]}
+    # Searching reads every matrix, so a later block goes on where the one before ended.
+    found = loaded.next_import if matrix.first_row else None
     while len(rest):
-        found = _source(rest, originals)
+        found = found or _source(rest, matrix.rows or len(rest), originals)
         if found is None:
             problem = f"its matrix {name} matches none of the checkpoint's"
             raise Refusal(problem, Cause.UNREADABLE_WEIGHTS, Blame.STACK)
         original, start = found
-        block = rest[: len(originals[original]) - start]
-        rows = unshare(modules[original])[start : start + len(block)]
+        whole: Any = (rows_of if original in ratios else unshare)(modules[original])
+        block = rest[: len(whole) - start]
+        rows = whole[start : (end := start + len(block))]
         ratio = _worst_row(block, rows.float(), matrix.rounding)
         ratios[original] = float(np.maximum(ratio, ratios.get(original, 0.0)))  # NaN stays
         rows.copy_(block)
         if matrix.activations:
             loaded.rounded_inputs[original] = matrix.activations
-        rest = rest[len(block) :]
+        rest, found = rest[len(block) :], None
+        loaded.next_import = (original, end) if end < len(whole) else None
 
 
 def adopted_distances(loaded: LoadedModel) -> dict[str, float]:
     return loaded.distances
 
 
-def _source(rest: torch.Tensor, originals: dict[str, torch.Tensor]) -> tuple[str, int] | None:
+def _source(
+    rest: torch.Tensor, rows_in_all: int, originals: dict[str, torch.Tensor]
+) -> tuple[str, int] | None:
     """The matrix, and its row, at which `rest` begins."""
-    if [rows.shape for rows in originals.values()] == [rest.shape]:
+    if [len(rows) for rows in originals.values()] == [rows_in_all]:
         return next(iter(originals)), 0  # the only candidate, however far it has strayed
 
     def likeness(place: tuple[str, int], rows: int = _ROWS_COMPARED) -> float:
@@ -76,12 +83,14 @@ def _source(rest: torch.Tensor, originals: dict[str, torch.Tensor]) -> tuple[str
 
     best = max(((name, 0) for name in originals), key=likeness, default=None)
     if best is not None and not likeness(best) > _ALIKE:  # a piece from a matrix's middle
-        places = (
-            (name, int(cosine_similarity(rows.float(), rest[:1]).argmax()))
-            for name, rows in originals.items()
-        )
+        places = ((name, _likest_row(rows, rest[:1])) for name, rows in originals.items())
         best = max(places, key=likeness)
     return best if best is not None and likeness(best, len(rest)) > _ALIKE else None
+
+
+def _likest_row(rows: torch.Tensor, row: torch.Tensor) -> int:
+    cosines = [cosine_similarity(rows[block].float(), row) for block in row_blocks(rows)]
+    return int(torch.cat(cosines).argmax())
 
 
 def _worst_row(found: torch.Tensor, original: torch.Tensor, rounding: Rounding) -> float:

@@ -7,8 +7,10 @@ import traceback
 from collections import Counter
 
 from ..model.loading import LoadedModel
-from ..protocol import Blame, Cause, MatrixValues, Refusal, Scheme
-from ..runtime.channel import progress
+from ..protocol import Blame, Cause, Floats, MatrixValues, Refusal, Scheme
+from ..runtime.channel import Countdown
+
+_BLOCK_ELEMENTS = 1 << 23
 
 
 def scheme_of(loaded: LoadedModel) -> Scheme | None:
@@ -28,24 +30,32 @@ def scheme_of(loaded: LoadedModel) -> Scheme | None:
     )
 
 
-def read_matrix(loaded: LoadedModel, index: int) -> MatrixValues:
+def _values(loaded: LoadedModel, index: int) -> Floats:
     matrix = loaded.quantised[index]
     assert matrix.read is not None
     try:
-        values = matrix.read()
+        return matrix.read().contiguous().numpy()
     except Exception as error:
         traceback.print_exc()
         problem = f"its matrix {matrix.name} cannot be read ({type(error).__name__}: {error})"
         raise Refusal(problem, Cause.UNREADABLE_WEIGHTS, Blame.STACK) from None
+
+
+def read_matrix(loaded: LoadedModel, index: int, first_row: int = 0) -> MatrixValues:
+    """Blocks are asked for in order."""
+    matrix = loaded.quantised[index]
+    values = loaded.matrix_in_transit if first_row else _values(loaded, index)
+    block = values[first_row : first_row + max(1, _BLOCK_ELEMENTS // values.shape[1])]
+    loaded.matrix_in_transit = values if first_row + len(block) < len(values) else None
     traits = matrix.rounding, matrix.activations, matrix.is_embedding
-    return MatrixValues(matrix.name, *traits, values.contiguous().numpy())
+    return MatrixValues(matrix.name, *traits, block, first_row, len(values))
 
 
 def digest_matrices(loaded: LoadedModel) -> str:
-    hasher = hashlib.sha256()
-    for index in range(len(loaded.quantised)):
-        progress(f"matrix {index + 1} of {len(loaded.quantised)}")
-        fields = dict(vars(read_matrix(loaded, index)))
-        hasher.update(fields.pop("values").data)
-        hasher.update(repr(fields).encode())
+    hasher, countdown = hashlib.sha256(), Countdown("reading its matrices", len(loaded.quantised))
+    for index, matrix in enumerate(loaded.quantised):
+        hasher.update(_values(loaded, index).data)
+        traits = ("name", "rounding", "activations", "is_embedding")
+        hasher.update(repr({name: getattr(matrix, name) for name in traits}).encode())
+        countdown.advance()
     return hasher.hexdigest()

@@ -14,7 +14,7 @@ import transformers
 from ..model.dtypes import DTYPES
 from ..model.loading import LoadedModel
 from ..protocol import Rounding, Scheme
-from ..reference.approximations import Approximating
+from ..streaming.deferred import row_blocks
 from .import_weights import rows_of, unshare
 from .rounding import rounded
 
@@ -25,7 +25,8 @@ def round_weights(loaded: LoadedModel, scheme: Scheme) -> None:
         is_linear = rows_of(module) is not None and not isinstance(module, torch.nn.Embedding)
         if is_linear and (scheme.head or name != loaded.head):
             rows = unshare(module)
-            rows.copy_(rounded(rows, rounding))
+            for block in row_blocks(rows):
+                rows[block] = rounded(rows[block], rounding)
             if scheme.activations:
                 loaded.rounded_inputs[name] = scheme.activations
 
@@ -39,8 +40,6 @@ def rounding_activations(loaded: LoadedModel, kv_cache: str | None) -> Iterator[
             undo.callback(hook.remove)
         if kv_cache:
             undo.enter_context(_rounding_cache(loaded.model, kv_cache))
-        if loaded.approximations:
-            undo.enter_context(Approximating(loaded.approximations))
         yield
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ _MOST_BLOCKS = 64
 
 def approximate(loaded: LoadedModel, approximations: list[Approximation]) -> None:
     loaded.approximations = approximations
+
+
+def approximating(loaded: LoadedModel) -> contextlib.AbstractContextManager[Any]:
+    """It holds in the calling thread alone."""
+    return (
+        Approximating(loaded.approximations) if loaded.approximations else contextlib.nullcontext()
+    )
 
 
 def in_tf32(value: Any) -> Any:

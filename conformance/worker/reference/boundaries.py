@@ -7,7 +7,7 @@ import itertools
 from ..model.limits import max_positions, named_boundaries
 from ..model.loading import LoadedModel
 from ..protocol import LongContinuations
-from .truth import encode, greedy_path
+from .truth import encode, greedy_paths
 
 _STEPS_BEFORE = 8  # most steps lie past the boundary, so that the median sees a fault there
 _PREFILL_PAST = 40
@@ -37,10 +37,11 @@ def true_long_continuations(
 
     ids = encode(loaded, text, 0)
     filler = loaded.tokenizer.encode(text, add_special_tokens=False)
-    paths = []
-    for length, name in sorted(prompt_lengths.items()):
-        prompt = list(itertools.islice(itertools.chain(ids, itertools.cycle(filler)), length))
-        paths.append(greedy_path(loaded, name, prompt, steps))
+    prompts = {
+        name: list(itertools.islice(itertools.chain(ids, itertools.cycle(filler)), length))
+        for length, name in sorted(prompt_lengths.items())
+    }
+    paths = greedy_paths(loaded, prompts, steps)
     untested = sorted(at for at in named if at not in boundaries and at + steps <= limit)
     skip = None if paths else f"the model allows only {limit} positions"
     return LongContinuations(paths, skip, untested)

@@ -26,7 +26,9 @@ from ..protocol import (
     fp32_floor,
 )
 from ..quantisation.simulate_quantisation import rounding_activations
-from ..runtime.channel import progress
+from ..runtime.channel import Countdown, progress
+from .approximations import approximating
+from .together import for_each, require_room, room_for
 
 
 def encode(loaded: LoadedModel, text: str, steps: int) -> list[int]:
@@ -132,31 +134,50 @@ def true_path(
     )
 
 
+class _Proposer(Recorder):
+    """Records the steps of cached decoding, and tells how far it has come."""
+
+    def __init__(self, name: str, steps: int) -> None:
+        super().__init__()
+        self._name, self._total = name, steps
+
+    def steer(self, step: int, scores: torch.Tensor) -> torch.Tensor:
+        if not step:  # the prefill says little of the time that a step takes
+            self._countdown = Countdown(self._name, self._total)
+        else:
+            self._countdown.advance()
+        return scores
+
+
 def greedy_path(loaded: LoadedModel, name: str, prompt: list[int], steps: int) -> TruePath:
-    progress(name)
-    recorder = Recorder()
-    try:
-        with ignoring_eos(loaded):
-            output = call_generate(loaded, [prompt], recorder, max_new_tokens=steps)
-        tokens = output[0, len(prompt) :].tolist()
-    except Exception:  # cached decoding only proposes the tokens: the truth stands without it
-        traceback.print_exc()
-        tokens = []
-    if not len(tokens) == len(recorder.steps) == steps:
-        tokens = []
-    return true_path(loaded, name, prompt, tokens, recorder.row(0), greedy_steps=steps)
+    with room_for(loaded, len(prompt) + steps):
+        progress(name)
+        recorder = _Proposer(name, steps)
+        try:
+            with ignoring_eos(loaded):
+                output = call_generate(loaded, [prompt], recorder, max_new_tokens=steps)
+            tokens = output[0, len(prompt) :].tolist()
+        except Exception:  # cached decoding only proposes the tokens: the truth stands without it
+            traceback.print_exc()
+            tokens = []
+        if not len(tokens) == len(recorder.steps) == steps:
+            tokens = []
+        return true_path(loaded, name, prompt, tokens, recorder.row(0), greedy_steps=steps)
+
+
+def greedy_paths(loaded: LoadedModel, prompts: dict[str, list[int]], steps: int) -> list[TruePath]:
+    require_room(loaded, max(map(len, prompts.values()), default=0) + steps)
+    return for_each(loaded, lambda own, name: greedy_path(own, name, prompts[name], steps), prompts)
 
 
 def true_continuations(loaded: LoadedModel, prompts: dict[str, str], steps: int) -> Continuations:
-    paths = [
-        greedy_path(loaded, f"prompt '{name}'", encode(loaded, text, steps), steps)
-        for name, text in prompts.items()
-    ]
+    encoded = {f"prompt '{name}'": encode(loaded, text, steps) for name, text in prompts.items()}
+    paths = greedy_paths(loaded, encoded, steps)
     return Continuations(paths=paths, eos=loaded.eos_ids, rope_switch=rope_switch(loaded))
 
 
 def true_after(loaded: LoadedModel, prompts: dict[str, list[int]], steps: int) -> Truth:
-    return Truth(paths=[greedy_path(loaded, name, ids, steps) for name, ids in prompts.items()])
+    return Truth(paths=greedy_paths(loaded, prompts, steps))
 
 
 def complete(loaded: LoadedModel, text: str, max_new_tokens: int) -> str:
@@ -172,14 +193,15 @@ def try_out(loaded: LoadedModel) -> Sequence:
 
 def control(loaded: LoadedModel, paths: list[TruePath], kv_cache: str | None = None) -> list[Trace]:
     with rounding_activations(loaded, kv_cache):
-        return [_control_along(loaded, path) for path in paths]
+        return for_each(loaded, _control_along, paths)
 
 
 def _control_along(loaded: LoadedModel, path: TruePath) -> Trace:
-    progress(path.name)
     prompt, tokens = path.prompt, path.tokens
-    if path.in_one_pass:
-        scores = _in_one_pass(loaded, prompt, tokens)
-    else:
-        _, scores = _prefix_by_prefix(loaded, prompt, tokens, len(tokens))
+    with room_for(loaded, len(prompt) + len(tokens)), approximating(loaded):
+        progress(path.name)
+        if path.in_one_pass:
+            scores = _in_one_pass(loaded, prompt, tokens)
+        else:
+            _, scores = _prefix_by_prefix(loaded, prompt, tokens, len(tokens))
     return summarise(scores, path.watched)

@@ -1,4 +1,4 @@
-"""Folders that cross the pipe."""
+"""Folders that cross the pipe, a piece at a time as they may be gigabytes."""
 
 from __future__ import annotations
 
@@ -9,31 +9,38 @@ from pathlib import Path
 import numpy as np
 
 from ..protocol import Integers
+from .disk import require_disk
+
+CHUNK_BYTES = 4 << 20
 
 
-def packed(folder: str) -> dict[str, Integers]:
-    files = (file for file in Path(folder).rglob("*") if file.is_file())
-    return {file.relative_to(folder).as_posix(): np.fromfile(file, np.uint8) for file in files}
+def _is_first_rank() -> bool:
+    """The ranks share one folder."""
+    return os.environ.get("RANK", "0") == "0"
 
 
-def unpack(contents: dict[str, Integers], folder: Path) -> None:
-    for name, content in contents.items():
-        path = folder / name
-        if folder.resolve() not in path.resolve().parents:
-            raise ValueError(f"{name} lies outside its folder")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.tobytes())
-
-
-def receive_folder(name: str, contents: dict[str, Integers]) -> str:
+def begin_folder(name: str, size: int) -> str:
     received = Path(os.environ["CONFORMANCE_SCRATCH"], "received")
-    if os.environ.get("RANK", "0") == "0":
+    if _is_first_rank():
         shutil.rmtree(received, ignore_errors=True)
-        unpack(contents, received / name)
+        require_disk(received, size, "The miniature, on the launcher's host,", "TMPDIR there")
     return str(received / name)
 
 
-def hand_over_folder(folder: str) -> dict[str, Integers]:
-    contents = packed(folder)
-    shutil.rmtree(folder)
-    return contents
+def list_folder(folder: str) -> dict[str, int]:
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+
+
+def read_file(path: str, offset: int, size: int) -> Integers:
+    chunk = np.fromfile(path, np.uint8, size, offset=offset)
+    if offset + size >= os.path.getsize(path):
+        os.remove(path)
+    return chunk
+
+
+def write_file(path: str, offset: int, chunk: Integers) -> None:
+    if _is_first_rank():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab" if offset else "wb") as file:
+            file.write(chunk.tobytes())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import importlib.util
+import json
 import math
 import os
 import platform
@@ -17,7 +18,8 @@ from typing import Any
 
 from ..model.contents import digest_of
 from ..model.damage import tensor_table, weight_files
-from ..protocol import Memory, ModelFiles, Settings
+from ..model.sizes import token_bytes
+from ..protocol import FLOAT_DTYPES, Memory, ModelFiles, ModelSize, Settings
 from .search_path import change_times
 
 _CHOOSE_INSTRUCTIONS = ("ATEN_", "ONEDNN_", "DNNL_", "MKL_ENABLE")
@@ -61,20 +63,38 @@ def memory_for(files: ModelFiles) -> Memory:
     total, free = _machine_memory()
     for limit, used in _limits():
         total, free = min(total, limit), min(free, limit - used)
-    folder = Path(files.folder, files.load.get("subfolder", ""))
-    return Memory(_parameters(folder, files.load), total, free)
+    return Memory(_size(files), total, free)
 
 
-def _parameters(folder: Path, load: Settings) -> int:
-    """In the files that would be loaded: a folder may hold other variants of them."""
-    count, in_fp32 = 0, re.search(r'dtype":\s*"float32"', _read(folder / "config.json"))
+def config_of(files: ModelFiles) -> Settings:
+    """Empty if it cannot be read, which loading reports."""
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(_read(_inner(files) / "config.json")))
+    return {}
+
+
+def stored_dtype(files: ModelFiles) -> str | None:
+    """The float dtype that the checkpoint's config names."""
+    config = config_of(files)
+    named = config.get("dtype") or config.get("torch_dtype")
+    return next((dtype for dtype, name in FLOAT_DTYPES.items() if name == named), None)
+
+
+def _inner(files: ModelFiles) -> Path:
+    return Path(files.folder, files.load.get("subfolder", ""))
+
+
+def _size(files: ModelFiles) -> ModelSize:
+    """Of the files that would be loaded: a folder may hold other variants of them."""
+    count = file_bytes = 0
     with contextlib.suppress(OSError, ValueError, LookupError):  # loading reports it
-        for file in weight_files(folder, load):
+        for file in weight_files(_inner(files), files.load):
+            file_bytes += (size := file.stat().st_size)
             if file.suffix == ".safetensors":
                 count += sum(math.prod(tensor["shape"]) for tensor in tensor_table(file).values())
             else:
-                count += file.stat().st_size // (4 if in_fp32 else 2)
-    return count
+                count += size // (4 if stored_dtype(files) == "fp32" else 2)
+    return ModelSize(count, file_bytes, token_bytes(config_of(files)))
 
 
 def _machine_memory() -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -21,6 +22,13 @@ def _function(module: str, name: str) -> Any:
     return getattr(importlib.import_module(".." + module, __package__), name)
 
 
+def perform_on(loaded: Any, request: protocol.ModelRequest[protocol.Reply]) -> protocol.Reply:
+    name, arguments = request.operation, vars(request)
+    if not request.handler or (loaded.is_engine and hasattr(loaded, name)):
+        return getattr(loaded, name)(**arguments)
+    return _function(request.handler, name)(loaded, **arguments)
+
+
 class Dispatcher:
     """Holds the loaded model, and performs requests."""
 
@@ -33,9 +41,9 @@ class Dispatcher:
         if isinstance(request, protocol.ModelRequest):
             if self.loaded is None:
                 raise RuntimeError(f"{name} needs a model, and none is loaded")
-            if not request.handler or (self.loaded.is_engine and hasattr(self.loaded, name)):
-                return getattr(self.loaded, name)(**arguments)
-            return _function(request.handler, name)(self.loaded, **arguments)
+            stream = self.loaded.stream
+            with stream.running() if stream else contextlib.nullcontext():
+                return perform_on(self.loaded, request)
         if not request.handler:
             return getattr(self, name)()
         if isinstance(request, (protocol.Load, protocol.LoadForReference)):
@@ -84,9 +92,9 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         with sending:
             wire.send(replies, to_plain(answer))
 
-    def report_progress(text: str) -> None:
+    def report_progress(answer: Answer) -> None:
         faulthandler.dump_traceback_later(channel.timeout, file=2)
-        reply(Answer(progress=text))
+        reply(answer)
 
     channel.listeners.append(report_progress)
     reply(Answer(progress=""))  # restarts the supervisor's clock, or it would run out before ours

@@ -12,8 +12,8 @@ _PR_SET_PDEATHSIG = 1
 _IMPORT_THRESHOLD = 100_000
 
 
-def _die_with_the_guard() -> None:
-    """On Linux: die with the guard even when hung, and be the out-of-memory killer's first pick."""
+def die_with_parent() -> None:
+    """On Linux: die with the parent even when hung, and be the OOM killer's first pick."""
     with contextlib.suppress(OSError, ImportError, AttributeError):
         import ctypes
 
@@ -43,7 +43,7 @@ def main() -> None:
     os.dup2(2, 1)
     faulthandler.enable()
     if sys.platform == "linux":
-        _die_with_the_guard()
+        die_with_parent()
     _collect_rarely_while_importing()
 
     # Only `worker/` becomes importable, not the packages of the environment that it lies in.

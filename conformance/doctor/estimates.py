@@ -1,0 +1,125 @@
+"""The memory, disk and time that a matrix's references will take."""
+
+from collections.abc import Iterator
+
+from conformance.doctor.models import ModelSurvey, SizedModel
+from conformance.matrix.cells import CellPlan
+from conformance.matrix.checks import CHECKS
+from conformance.references.memory_budget import INTERPRETER_BYTES, MemoryNeed
+from conformance.references.questions import STEPS
+from conformance.references.store import cache_folder
+from conformance.references.upkeep import contents, free_cache_bytes
+from conformance.results.phrases import some_of
+from conformance.supervisor.errors import WorkerRefused
+from conformance.worker.protocol import in_words
+
+# For each kind of reference: the tokens that pass through the model, and the passes that it takes.
+_WORK = {"decode": (750, 4 * STEPS), "chat": (400, 2 * STEPS), "beam": (2100, 38)}
+_SAME_AS_DECODE = ("prompts", "weights")
+_SECONDS_OF_A_MINIATURE = 2.0
+
+
+class Estimates:
+    """The doctor's lines on resources, and what stands in a run's way."""
+
+    def __init__(self, cells: list[CellPlan], checks: list[str], survey: ModelSurvey) -> None:
+        self.obstacles: list[str] = []
+        self._cells, self._checks, self._survey = cells, checks, survey
+        self._known = {name: each for name, each in survey.sized.items() if each.size.parameters}
+        self._streamed: list[str] = []
+
+    def lines(self) -> Iterator[str]:
+        if absent := sorted(n for n, each in self._survey.sized.items() if not each.is_here):
+            yield f"  download {', '.join(absent)}, on the first run"
+        yield from self._memory()
+        yield from self._disk()
+        if self._cells:
+            yield self._time()
+
+    def _memory(self) -> Iterator[str]:
+        for name, model in self._known.items():
+            need, limit = MemoryNeed.of(model.size, model.cell), model.cell.memory_limit
+            try:
+                if need.streamed_in(model.host.memory, limit):
+                    self._streamed.append(name)
+            except WorkerRefused as refusal:
+                self.obstacles.append(f"model {name}")
+                yield f"  MEMORY   {name}: {refusal}"
+        if self._known:
+            name = max(self._known, key=lambda name: self._known[name].size.parameters)
+            model = self._known[name]
+            need = MemoryNeed.of(model.size, model.cell)
+            whole, streamed = (_gigabytes(each + INTERPRETER_BYTES) for each in need)
+            yield (
+                f"  memory   the largest reference, {name}, needs {whole} whole or {streamed} "
+                f"streamed; its host has {_gigabytes(model.host.memory)} free"
+            )
+        elif not self._survey.sized and not self._survey.problems:
+            yield "  memory   under 1.1 GB for a reference, as all models are miniatures"
+        if self._streamed:
+            yield f"  streamed {some_of(self._streamed, 8)}, from disk"
+        if unsized := sorted(set(self._survey.sized) - set(self._known)):
+            yield f"  memory   not known for {', '.join(unsized)}"
+
+    def _disk(self) -> Iterator[str]:
+        models = self._known.values()
+        downloads = [each for each in models if not each.is_here]
+        written = [m.size.file_bytes for m in models if m.cell.model.is_wide or m.cell.model.layers]
+        held = sum(each.size for each in contents(cache_folder()) if each.path.is_dir())
+        for what, needed, free, variable in (
+            (
+                "downloads",
+                sum(each.size.file_bytes for each in downloads),
+                min((each.host.hub_disk for each in downloads), default=0),
+                "HF_HOME",
+            ),
+            (
+                "wide miniatures and first layers",
+                sum(written),
+                free_cache_bytes(),
+                "CONFORMANCE_CACHE",
+            ),
+        ):
+            if needed:
+                yield f"  disk     {_gigabytes(needed)} for {what}; {_gigabytes(free)} is free"
+            # The cache may hold these models already.
+            if needed > free + (held if variable == "CONFORMANCE_CACHE" else 0):
+                self.obstacles.append(f"disk for {what}")
+                yield f"  next     Make room, or point {variable} at a larger disk."
+
+    def _time(self) -> str:
+        by_model: dict[str, list[CellPlan]] = {}
+        for cell in self._cells:
+            by_model.setdefault(cell.id.model, []).append(cell)
+        seconds = sum(
+            self._seconds(self._known[name], cells)
+            if name in self._known
+            else _SECONDS_OF_A_MINIATURE * len({cell.id.dtype for cell in cells})
+            for name, cells in by_model.items()
+        )
+        return (
+            f"  time     about {in_words(seconds)} for the references with an empty store, and "
+            "then the device's own time"
+        )
+
+    def _seconds(self, model: SizedModel, cells: list[CellPlan]) -> float:
+        kinds = {
+            "decode" if kind in _SAME_AS_DECODE else kind
+            for check in self._checks
+            if check in CHECKS and (kind := CHECKS[check].reference)
+            if any(cell.has_case(check) and not cell.why_excluded(check) for cell in cells)
+        }
+        cell, lengths = model.cell, [*model.cell.lengths, max(model.cell.lengths)]
+        work = [_WORK[kind] for kind in kinds if kind in _WORK]
+        work += [(2 * sum(lengths), len(lengths) * STEPS)] * ("long" in kinds)
+        work += [(len(each.text or "") // 2 + 3 * STEPS, STEPS) for each in cell.prompts]
+        tokens, passes = (sum(each[at] for each in work) for at in (0, 1))
+        if cell.id.model in self._streamed:  # the prompts share their passes
+            passes = min(passes, 2 * STEPS * (1 + len(cell.prompts) // 16))
+        controls = len({each.id.dtype for each in cells} - {"fp32"})
+        arithmetic = 2 * tokens * (1 + controls / 2) / model.host.operations_per_second
+        return model.size.parameters * (arithmetic + 4 * passes / model.host.bytes_per_second)
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -1,0 +1,29 @@
+"""A file of dequantised matrices, which is written and read a block at a time."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from conformance.supervisor.errors import WorkerRefused
+from conformance.worker.protocol import MatrixValues, Refusal, from_plain, to_plain
+from conformance.worker.runtime import wire
+from conformance.worker.runtime.disk import require_disk
+
+_NAME = "matrices"
+
+
+def write_matrices(folder: Path, blocks: Iterable[MatrixValues], parameters: int) -> None:
+    """Raises WorkerRefused."""
+    try:
+        require_disk(folder, 4 * parameters, "A copy of the cell's quantised weights", "TMPDIR")
+    except Refusal as refusal:
+        raise WorkerRefused(str(refusal), cause=refusal.cause) from None
+    with (folder / _NAME).open("wb") as file:
+        for block in blocks:
+            wire.send(file, to_plain(block))
+
+
+def read_matrices(folder: Path) -> Iterator[MatrixValues]:
+    with (folder / _NAME).open("rb") as file, contextlib.suppress(EOFError):
+        while True:
+            yield from_plain(MatrixValues, wire.receive(file))
