@@ -104,7 +104,7 @@ def subjects(
     reference = loading.load_for_reference(files, "fp32")
     prompts = shipped.fixture("prompts")["decode"]
     paths = truth.true_continuations(reference, prompts, STEPS).paths
-    truths = [truth.last_scores(reference, [p.prompt + p.tokens[:-1]], STEPS)[0] for p in paths]
+    truths = [truth.in_one_pass(reference, truth.Prompt(p.prompt), p.tokens) for p in paths]
     for dtype in dtypes:
         yield dtype, Subject(files, dtype, device, paths, truths)
 

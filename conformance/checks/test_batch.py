@@ -18,7 +18,7 @@ def test_batch(conformance_cell: Cell) -> None:
     cell = conformance_cell
     reference = cell.reference("decode")
     paths = _on_one_side(reference.paths, reference.reply_as(Continuations).rope_switch)
-    if len({len(path.prompt) for path in paths}) < 2:
+    if len({(len(path.prompt), path.medium) for path in paths}) < 2:
         cell.does_not_apply("the model's limits leave no two prompts of unequal length")
     width = max(len(path.prompt) for path in paths)
     rows = [

@@ -7,6 +7,7 @@ import pytest
 from conformance.execution.cell import Cell
 from conformance.oracle.choices import judge_choices
 from conformance.oracle.greedy import judge_greedy, judge_stopping
+from conformance.oracle.trace import Expected
 from conformance.worker.protocol import Continuations, Evidence, Follow, Generate
 
 
@@ -26,16 +27,17 @@ def test_generate(conformance_cell: Cell) -> None:
         return
 
     def generate(
-        prompt: list[int], budget: int, private: bool = False, eos: int | None = None
+        path: Expected, prompt: list[int], budget: int, eos: int | None = None
     ) -> list[int]:
-        return cell.ask(Generate(prompt, budget, eos), private)
+        begun = len(prompt) - len(path.prompt)
+        return cell.ask(Generate(prompt, budget, eos, path.medium, begun), path.private)
 
-    replies = (judge_greedy(path, eos, partial(generate, private=path.private)) for path in paths)
+    replies = (judge_greedy(path, eos, partial(generate, path)) for path in paths)
     cell.judge(*replies, evidence=Evidence.TOKENS)
 
     prompt = paths[0].prompt
-    short = generate(prompt, 3)
+    short = generate(paths[0], prompt, 3)
     cell.judge(judge_stopping(prompt, short, 3, eos))
     stop = short[-1]  # certain to be generated, unlike the model's own EOS
-    cell.judge(judge_stopping(prompt, generate(prompt, 8, eos=stop), 8, [stop]))
+    cell.judge(judge_stopping(prompt, generate(paths[0], prompt, 8, eos=stop), 8, [stop]))
     cell.passed(f"{len(paths)} replies follow the reference; EOS and max_new_tokens are honoured.")

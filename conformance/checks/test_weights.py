@@ -15,7 +15,10 @@ from conformance.execution.cell import Cell
 def test_weights(conformance_cell: Cell) -> None:
     """Quantising moved the weights, and the logits, no further than rounding to nearest does."""
     cell = conformance_cell
-    if (weights := cell.weights()) is None:
+    weights = cell.weights()
+    if cell.references.is_its_own_truth:
+        cell.does_not_apply("the checkpoint came quantised, and no float parent is named")
+    if weights is None:
         cell.does_not_apply(str(cell.references.why_coarse))
     cell.judge(weights)
     cell.compare(*cell.reference("weights").paths)

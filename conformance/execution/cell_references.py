@@ -7,7 +7,7 @@ from conformance.execution.loaded_cell import LoadedCell
 from conformance.matrix.cells import CellPlan
 from conformance.references import baselines
 from conformance.references.baselines import Baseline
-from conformance.references.questions import CHECKPOINTS_OWN, DISTANCES
+from conformance.references.questions import CHECKPOINTS_OWN, DISTANCES, Question
 from conformance.references.service import Answers, Reference, ReferenceService
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
@@ -60,6 +60,10 @@ class CellReferences:
             raise answer
         return answer
 
+    def answer(self, question: Question, baseline: Baseline) -> Reference:
+        """Raises WorkerError."""
+        return self._service.answer(self._plan, [question], baseline)
+
     def replayed(self, request: ReplayActivations) -> Replays:
         """Give the recording in the target's spool to the reference. Raises WorkerError."""
         return self._service.replayed(
@@ -76,9 +80,13 @@ class CellReferences:
     def only_stored(self) -> bool:
         return self._service.only_stored
 
+    @property
+    def is_its_own_truth(self) -> bool:
+        return self._service.checkpoints.is_its_own_truth(self._plan)
+
     def distances(self) -> dict[str, float] | None:
         """How far each quantised matrix lies from the checkpoint; None if they cannot be read."""
-        if self.scheme is None or self.baseline.is_coarse:
+        if self.scheme is None or self.is_its_own_truth or self.baseline.is_coarse:
             return None
         return self.of(DISTANCES).reply_as(dict)
 
@@ -104,6 +112,11 @@ class CellReferences:
     def _from_own_weights(self) -> tuple[Baseline, Answers] | Outcome:
         assert self.scheme is not None
         plan, kinds = self._plan, [kind for kind in self._kinds if kind not in CHECKPOINTS_OWN]
+        if self.is_its_own_truth:
+            own = baselines.approximating(
+                baselines.from_float_copy(self.scheme), plan.approximations
+            )
+            return own, self._service.of_kinds(plan, kinds, own)
         why = "the stack does not show its weights"
         if self.scheme.readable and plan.target.cards == 1:
             try:

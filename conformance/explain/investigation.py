@@ -21,7 +21,7 @@ from conformance.references.service import ReferenceService
 from conformance.results.case import Case, Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor.errors import WorkerError
-from conformance.worker.protocol import Cause, ForcedPath, WatchOperators
+from conformance.worker.protocol import Cause, ForcedPath, ModelKind, WatchOperators
 
 _WRONG_NUMBERS = (Cause.MISMATCH, Cause.NON_FINITE, Cause.APPROXIMATION)
 LOOK_INSIDE = ("operators", "layers")  # checks that see what the logits do not show
@@ -102,6 +102,9 @@ def _locate_wrong_answer(
         return
     if len(wrong.batch) > 1:
         say("It shows only in a padded batch.")
+        return
+    if cell.load().kind is not ModelKind.TEXT:  # its prompt cannot be cut or continued
+        found.step = narrowing.first_bad_step(wrong)
         return
     step("looking for the shortest prompt")
     found.wrong = short = narrowing.shortest(cell, service, wrong)

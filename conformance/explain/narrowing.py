@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from conformance.execution.cell import Cell
 from conformance.explain.reproduce import WrongAnswer
 from conformance.oracle.forced import judge_forced
+from conformance.oracle.stretches import joined
 from conformance.oracle.trace import Expected
 from conformance.references.questions import STEPS, Question
 from conformance.references.service import ReferenceService
 from conformance.results.outcome import Outcome
-from conformance.worker.protocol import Trace, TrueAfter
+from conformance.worker.protocol import TrueAfter
 
 _FINER_LENGTHS = 8
 
@@ -61,7 +60,7 @@ def is_wrong_without_cache(cell: Cell, path: Expected) -> bool:
         prompt, rest = path.prompt + path.tokens[:step], slice(step, step + 1)
         alone = replace(path, prompt=prompt, tokens=path.tokens[rest], watched=path.watched[rest])
         steps += cell.force(alone)
-    trace = {key: np.concatenate([vars(s.trace)[key] for s in steps]) for key in vars(path.trace)}
+    trace = joined([each.trace for each in steps])
     tokens = [token for each in steps for token in each.tokens]
-    whole = replace(steps[0], tokens=tokens, calls=len(tokens), trace=Trace(**trace))
+    whole = replace(steps[0], tokens=tokens, calls=len(tokens), trace=trace)
     return judge_forced(path, whole).problem is not None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from conformance.execution.cell import Cell, CheckState
 from conformance.execution.layers import why_hidden
 from conformance.oracle.forced import judge_forced
+from conformance.oracle.stretches import pooled
 from conformance.oracle.trace import Expected, Finding
 from conformance.results.case import Case, Stage, Verdict
 from conformance.results.outcome import Outcome
@@ -14,7 +15,7 @@ from conformance.worker.protocol import AnnounceModules, Cause
 
 _RUNNING = re.compile(r"^Running module: (.*)$", re.M)
 Check = Callable[[Cell], None]
-_OWN_REFERENCE = {"long": "long", "chat": "chat"}
+_OWN_REFERENCE = {"long": "long", "chat": "chat", "shapes": "shapes"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def wrong_answer(cell: Cell, check: str) -> WrongAnswer | None:
     paths = []
     for kind in filter(None, (_OWN_REFERENCE.get(check), "prompts")):
         paths += [path for part in cell.reference(kind).parts for path in part.paths]
-    batches = [[path] for path in paths]
+    batches = [[path] for path in (pooled(paths) if check == "shapes" else paths)]
     if check == "batch":
         batches.append(cell.reference("decode").paths)
     for batch in batches:

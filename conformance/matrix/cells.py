@@ -34,6 +34,7 @@ class CellPlan:
     quantization: WantedScheme | None  # the keys that [quantizations] gives for the dtype
     prompts: list[Prompt]  # the lab's own
     memory_limit: int | None = None  # of a reference, in bytes
+    replaced: frozenset[str] = frozenset()  # as in `Matrix`
 
     @property
     def is_quantised(self) -> bool:
@@ -48,7 +49,11 @@ class CellPlan:
         return any(prompt.private for prompt in self.prompts)
 
     def has_case(self, check: str) -> bool:
-        return self.is_quantised or not (check in CHECKS and CHECKS[check].quantised_only)
+        if check not in CHECKS or check in self.replaced:
+            return True
+        if CHECKS[check].servers_only:
+            return self.target.declaration.is_server
+        return self.is_quantised or not CHECKS[check].quantised_only
 
     def why_excluded(self, check: str) -> str | None:
         rules = (rule for rule in self.exclusions if rule.matches("check", check))
@@ -133,6 +138,7 @@ def expand_cells(
                     quantization=schemes.get(dtype),
                     prompts=prompts,
                     memory_limit=memory_limit,
+                    replaced=replaced,
                 )
         if len(cells) * len(document.checks) > MAX_CASES:
             raise too_many

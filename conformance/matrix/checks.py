@@ -17,6 +17,7 @@ class CheckDeclaration:
     reference: str | None = None  # the kind to compute before the model is loaded
     by_default: bool = True
     quantised_only: bool = False
+    servers_only: bool = False
     not_on_engines: str | None = None  # the reason
     replaceable: bool = False  # it is newer than 0.1.0, so a lab's own check may have its name
 

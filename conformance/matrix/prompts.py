@@ -1,5 +1,6 @@
 """A lab's own prompts and conversations, read from JSON Lines or from one JSON array."""
 
+import base64
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 from conformance.matrix import names
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.schema import PromptSet
+from conformance.worker.protocol import Medium
 
 MAX_BYTES = 16 << 20
+MAX_MEDIUM_BYTES = 8 << 20
 MAX_PROMPTS = 1_000
 MAX_CHARACTERS = 100_000
 _ROLES = ("system", "user", "assistant")
@@ -24,6 +27,7 @@ class Prompt:
     private: bool
     text: str | None = field(default=None, repr=False)
     messages: list[dict[str, str]] | None = field(default=None, repr=False)  # the user's is last
+    medium: Medium | None = None
 
 
 def read_prompts(sets: list[PromptSet]) -> list[Prompt]:
@@ -41,8 +45,9 @@ def read_prompts(sets: list[PromptSet]) -> list[Prompt]:
             try:
                 if len(prompts) == MAX_PROMPTS:
                     raise ValueError(f"the limit is {MAX_PROMPTS:,} prompts; keep a sample.")
-                content = _content(record if is_array else _parsed(record))
-                prompts.append(Prompt(name, private, **content))
+                fields = _folded(record if is_array else _parsed(record))
+                medium = _medium(fields, file.parent, name)
+                prompts.append(Prompt(name, private, medium=medium, **_content(fields)))
             except ValueError as error:
                 place = f"{file}, {'item' if is_array else 'line'} {number}"
                 raise MatrixError(place, (), str(error)) from None
@@ -92,9 +97,27 @@ def _not_json(error: json.JSONDecodeError) -> str:
     return f"this is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
 
 
-def _content(pairs: Any) -> dict[str, Any]:
-    record = _folded(pairs)
+def _medium(record: dict[str, Any], folder: Path, name: str) -> Medium | None:
+    """A fault in it stops only a model that takes one: to the others it is a key like any other."""
+    kind = next((kind for kind in ("image", "audio") if isinstance(record.get(kind), str)), None)
+    if kind is None:
+        return None
+    try:
+        with (folder / Path(record[kind].strip()).expanduser()).open("rb") as file:
+            data = file.read(MAX_MEDIUM_BYTES + 1)
+    except (OSError, ValueError, RuntimeError):
+        return Medium(
+            kind, problem=f"The `{kind}` of {name} is no readable file: correct its path."
+        )
+    if len(data) > MAX_MEDIUM_BYTES:
+        return Medium(kind, problem=f"The `{kind}` of {name} is over 8 MiB: use a smaller one.")
+    return Medium(kind, file=base64.b64encode(data).decode())
+
+
+def _content(record: dict[str, Any]) -> dict[str, Any]:
     prompt, messages = record.get("prompt"), record.get("messages")
+    if prompt is None and messages is None and isinstance(record.get("audio"), str):
+        return {"text": "Transcribe this."}  # speech needs no words
     if (prompt is None) == (messages is None):
         raise ValueError(f"give either `prompt` or `messages`: {_FORMS}")
     if messages is None:

@@ -129,7 +129,7 @@ def _expanded_text(text: str, key: Key, layers: MergedMatrix) -> str:
     if key[0] not in ("models", "targets"):
         return text
     match key[3:] if key[2:3] == ("reference",) else key[2:]:
-        case ("source" | "tokenizer",):
+        case ("source" | "tokenizer" | "adapter",) | ("adapter", "source"):
             text = layers.variables.expand(text).strip()
             on_hub = _HUB_ID.fullmatch(text) and not os.path.exists(folder / text)
             return text if on_hub or not text else _absolute(text, folder)

@@ -68,12 +68,26 @@ def _miniature(value: Any) -> Any:
     raise ValueError(f'must be true or false, with no quotes, or "{WIDE}".')
 
 
+class Adapter(Table):
+    """A model's `adapter`: a folder or a Hub id, alone or in a table."""
+
+    source: Text
+    revision: Text | None = None
+    merged: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: Any) -> Any:
+        return {"source": value} if isinstance(value, str) else value
+
+
 class Model(Table):
     """A `[models.NAME]` table."""
 
     source: Text | None = None
     revision: Text | None = None
     artifact: Text | None = None
+    adapter: Adapter | None = None
     trust_remote_code: bool = False
     tokenizer: Text | None = None
     auto_class: Text | None = None
@@ -105,6 +119,8 @@ class Model(Table):
             raise ValueError("a miniature is its own reference; remove `reference.source`.")
         if self.is_miniature and self.artifact:
             raise ValueError("nothing can have been exported from a miniature; remove `artifact`.")
+        if self.adapter and self.is_miniature:
+            raise ValueError("an adapter fits its own base model, not a miniature; remove one.")
         if self.layers and self.is_miniature:
             raise ValueError("`layers` keeps real weights; set a miniature's depth in `config`.")
         if self.layers and self.artifact:
@@ -151,6 +167,11 @@ class Target(Table):
     @property
     def declaration(self) -> StackDeclaration:
         return STACKS.get(self.stack, OWN_STACK_DECLARATION)
+
+    @property
+    def quantized_cache(self) -> str | None:
+        found = self.options.get("quantized_cache") if self.stack in STACKS else None
+        return found if isinstance(found, str) else None
 
     @property
     def stack_name(self) -> str:
@@ -326,6 +347,8 @@ def table_at(key: Key) -> type[Table] | None:
             return Target
         case ("models" | "targets", _, "reference"):
             return Reference
+        case ("models", _, "adapter"):
+            return Adapter
         case ("exclude", int()):
             return Exclude
         case ("prompts", int()):

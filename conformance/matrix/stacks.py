@@ -44,11 +44,14 @@ class TorchOptions(Options):
     autocast: bool = False
     attention: Annotated[str, one_of("attention kernel", _KERNELS)] | None = None
     static_cache: bool = False
+    quantized_cache: Annotated[str, one_of("cache dtype", ("int8", "int4"))] | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "TorchOptions":
         if self.compile_backend and not self.compile:
             raise ValueError("`compile_backend` does nothing alone; add `compile = true`.")
+        if self.static_cache and self.quantized_cache:
+            raise ValueError("a cache is static or quantised, not both; remove one.")
         return self
 
 
@@ -127,6 +130,7 @@ class StackDeclaration:
     reuses_worker: bool = False  # vendor stacks patch classes for the model that they are given
     cannot: dict[str, str] = field(default_factory=dict)  # checks, with the reason
     is_remote: bool = False  # its cards are not ours to lease
+    is_server: bool = False  # it batches the requests that it is given
     is_engine: bool = False  # it holds no torch model
     package: str | None = None  # the distribution without which a target is absent
     modules: tuple[str, ...] = ()  # its top-level imports, to attribute traceback frames to it
@@ -141,6 +145,7 @@ class StackDeclaration:
 
 _INTEGERS = ("int8", "int4")
 _GROUPED: dict[str, tuple[Any, ...]] = {"group_size": (), "symmetric": (), "compute": ()}
+_OWN_CACHE = {"cache": "the stack keeps a cache of its own, which it does not hand out"}
 OWN = "custom"  # the marker of every stack that a lab writes
 OWN_STACK_DECLARATION = StackDeclaration(
     OwnOptions,
@@ -165,6 +170,7 @@ STACKS = {
         HabanaOptions,
         ("hpu",),
         other_dtypes=("native",),
+        cannot=_OWN_CACHE,
         package="optimum-habana",
         modules=("optimum", "habana_frameworks"),
     ),
@@ -173,6 +179,7 @@ STACKS = {
         ("cpu", "xpu"),
         other_dtypes=_INTEGERS,
         tunes={**_GROUPED, "activations": ("int8",)},
+        cannot=_OWN_CACHE,
         package="intel-extension-for-pytorch",
         modules=("intel_extension_for_pytorch",),
     ),
@@ -197,6 +204,7 @@ STACKS = {
         ("cpu", "xpu", "npu"),
         other_dtypes=(*_INTEGERS, "native"),
         tunes={**_GROUPED, "activations": ("int8", "none"), "kv_cache": ()},
+        cannot=_OWN_CACHE,
         package="optimum-intel",
         modules=("optimum", "openvino", "nncf"),
         when_absent="Install the device's driver, and check that this user may open the device.",
@@ -213,10 +221,11 @@ STACKS = {
     "openai": StackDeclaration(
         OpenaiOptions,
         dtypes=("bf16",),
-        other_dtypes=("fp32", "fp16", *_INTEGERS, "fp8"),
+        other_dtypes=("fp32", "fp16", *_INTEGERS, "fp8", "native"),
         tunes={**_GROUPED, "activations": (), "kv_cache": ()},
         cannot={"placement": "a server does not show where its model runs"},
         is_remote=True,
+        is_server=True,
         is_engine=True,
         when_absent="Start the server, or correct `options.url`.",
     ),

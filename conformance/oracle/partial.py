@@ -23,6 +23,15 @@ def narrowed(expected: Expected, observed: Observed) -> tuple[Expected, Observed
         logits = trace.logits[:, :width]
         return replace(trace, logits=logits, tail=logits.mean(axis=1, dtype=np.float64))
 
+    def narrow(path: Expected) -> Expected:
+        return replace(
+            path,
+            watched=path.watched[:, :width],
+            trace=cut(path.trace),
+            control=path.control and cut(path.control),
+            whole=path.whole and narrow(path.whole),
+        )
+
     truth = cut(expected.trace)
     seen, true_logits = observed.trace.logits, truth.logits[: len(observed.trace)]
     unknown = np.isnan(seen)
@@ -33,11 +42,6 @@ def narrowed(expected: Expected, observed: Observed) -> tuple[Expected, Observed
     logits = true_logits + np.where(unknown, 0, difference * np.sqrt(width / np.maximum(1, known)))
     unseen = np.flatnonzero(known < _FEWEST_KNOWN).tolist()
     return (
-        replace(
-            expected,
-            watched=expected.watched[:, :width],
-            trace=truth,
-            control=expected.control and cut(expected.control),
-        ),
+        narrow(expected),
         replace(observed, trace=cut(replace(observed.trace, logits=logits)), unseen=unseen),
     )

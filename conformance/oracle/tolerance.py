@@ -123,6 +123,9 @@ def tolerance(expected: Expected, is_routing_held: bool = False) -> Tolerance:
         step = max(step, min(WORST_STEP_FACTOR * float(errors.max()), widest))
         worst_tail = float(tail_errors(expected.control, truth).max())
         tail = max(step, min(WORST_STEP_FACTOR * worst_tail, widest))
+    if expected.whole:
+        least = tolerance(expected.whole)
+        median, step, tail = max(median, least.median), max(step, least.step), max(tail, least.tail)
     may_flip = np.zeros(len(truth), dtype=bool)
     if expected.routing_margins is not None and not is_routing_held:
         may_flip = expected.routing_margins <= _tie_margin(median, expected)  # NaN is not

@@ -18,13 +18,15 @@ class Expected(TruePath):
     control: Trace | None = field(default=None, repr=False)  # None in fp32
     is_coarse: bool = False  # the control's error is that of quantising the weights
     private: bool = False
+    # Of a path too short to set its own limits: the longer one whose limits it may use too.
+    whole: "Expected | None" = field(default=None, repr=False)
 
     def spelt(self, token: int) -> str:
         return "a token" if self.private or token < 0 else f"token {token}"
 
     def request(self, steps: int | None = None) -> ForcedPath:
         tokens, watched = self.tokens[:steps], self.watched[:steps]
-        return ForcedPath(self.prompt, tokens, watched, self.routing, self.tie_margin)
+        return ForcedPath(self.prompt, tokens, watched, self.routing, self.tie_margin, self.medium)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from conformance.worker.protocol import (
     ImportMatrix,
     MatrixValues,
     Request,
+    RoundInputs,
     RoundWeights,
     Scheme,
 )
@@ -48,8 +49,9 @@ def plain(cell: CellPlan) -> Baseline:
     """A quantised cell's control has to wait until its scheme is read."""
     if cell.is_quantised:
         return Baseline(CHECKPOINT, None)
-    control = None if cell.id.dtype == "fp32" else ModelVariant(cell.id.dtype)
-    return approximating(Baseline(CHECKPOINT, control), cell.approximations)
+    kv_cache = cell.target.quantized_cache
+    control = None if cell.id.dtype == "fp32" and not kv_cache else ModelVariant(cell.id.dtype)
+    return approximating(Baseline(CHECKPOINT, control, kv_cache), cell.approximations)
 
 
 def approximating(baseline: Baseline, declared: list[Approximation]) -> Baseline:
@@ -72,6 +74,17 @@ def coarse(scheme: Scheme) -> Baseline:
     del settings["matrices"], settings["readable"]
     control = ModelVariant(scheme.compute, settings, lambda: [RoundWeights(scheme)])
     return Baseline(CHECKPOINT, control, scheme.kv_cache, is_coarse=True)
+
+
+def from_float_copy(scheme: Scheme) -> Baseline:
+    """The checkpoint holds the rounded weights, so the control adds only the cell's arithmetic."""
+    if not scheme.activations:
+        is_exact = scheme.compute == "fp32" and not scheme.kv_cache
+        control = None if is_exact else ModelVariant(scheme.compute)
+    else:
+        how = ["inputs", scheme.activations, scheme.head]
+        control = ModelVariant(scheme.compute, how, lambda: [RoundInputs(scheme)])
+    return Baseline(CHECKPOINT, control, scheme.kv_cache)
 
 
 def from_own_weights(

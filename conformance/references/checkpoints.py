@@ -11,7 +11,7 @@ from conformance.matrix.cells import CellPlan
 from conformance.references.cpu_workers import CpuWorkers
 from conformance.references.digests import digest_of
 from conformance.references.miniatures import Miniatures
-from conformance.references.upkeep import FIRST_LAYERS, CacheUse
+from conformance.references.upkeep import FIRST_LAYERS, FLOAT_COPIES, CacheUse
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment
 from conformance.supervisor.errors import WorkerError, WorkerRefused
@@ -19,6 +19,7 @@ from conformance.supervisor.locks import holding, lock_at
 from conformance.worker.model.contents import inspect_folder
 from conformance.worker.protocol import (
     Cause,
+    Dequantise,
     DigestArtifact,
     Fetch,
     FolderReport,
@@ -28,7 +29,8 @@ from conformance.worker.protocol import (
     Refusal,
 )
 
-_FAR_CACHE = f"~/.cache/llm-conformance/{FIRST_LAYERS}"
+_FAR_CACHE = "~/.cache/llm-conformance"
+_ABOUT_THE_FILES = ("subfolder", "variant", "use_safetensors", "quantization_config")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Checkpoint:
     files: ModelFiles  # as a worker loads them
     digest: str
     damage: str | None = None  # what is wrong with the weight files, which some targets never read
+    quantised_by: str | None = None
 
 
 class Checkpoints:
@@ -59,6 +62,24 @@ class Checkpoints:
         if found.damage and not cell.target.declaration.is_remote:
             raise WorkerRefused(found.damage, cause=Cause.MODEL_UNAVAILABLE)
         return found
+
+    def is_its_own_truth(self, cell: CellPlan) -> bool:
+        """Whether the reference is a float copy of the cell's quantised checkpoint."""
+        if cell.id.dtype != "native" or has_other_source(cell) or cell.model.is_miniature:
+            return False
+        return self.of_target(cell).quantised_by is not None
+
+    def float_files(self, cell: CellPlan) -> ModelFiles:
+        """What the reference loads. A float copy is written only once something needs it."""
+        found = self.of_reference(cell)
+        if not (found.quantised_by and self.is_its_own_truth(cell)):
+            return found.files
+        environment, task = environments.for_reference(cell), f"dequantising {cell.id.model}"
+        root = _FAR_CACHE if environment.launcher else self._cache
+        request = Dequantise(found.files, f"{root}/{FLOAT_COPIES}/{found.digest[:24]}")
+        folder = self._cpu_workers.ask(environment, task, request, cell.reference_timeout)
+        load = {k: v for k, v in found.files.load.items() if k not in _ABOUT_THE_FILES}
+        return replace(found.files, folder=folder, load=load)
 
     def of_reference(self, cell: CellPlan) -> Checkpoint:
         reference, environment = cell.reference, environments.for_reference(cell)
@@ -151,14 +172,20 @@ class Checkpoints:
             elif apart:
                 parts.append(its)
         files = ModelFiles(folder, tokenizer, model.trust_remote_code, model.auto_class, model.load)
-        damage = parts[0].damage if folder else None
-        return Checkpoint(files, digest_of([part.digest for part in parts]), damage)
+        digests = [part.digest for part in parts]
+        if adapter := model.adapter:
+            found = local(adapter.source, adapter.revision, True)
+            files = replace(files, adapter=found, merges_adapter=adapter.merged)
+            digests += [inspect(found).digest, f"merged: {adapter.merged}"]
+        if not folder:
+            return Checkpoint(files, digest_of(digests))
+        return Checkpoint(files, digest_of(digests), parts[0].damage, parts[0].quantised_by)
 
     def _first_layers(
         self, cell: CellPlan, environment: Environment, folder: str, layers: int
     ) -> str:
         """Each host writes its own, and as only bytes are copied, all get the same."""
-        root = _FAR_CACHE if environment.launcher else str(self._cache / FIRST_LAYERS)
+        root = f"{_FAR_CACHE if environment.launcher else self._cache}/{FIRST_LAYERS}"
         name = digest_of([folder, layers, environment.launcher])[:24]
         request = KeepFirstLayers(folder, cell.model.load, layers, root, f"draft-{name}")
         task = f"keeping the first {layers} layers of {cell.id.model}"

@@ -17,6 +17,7 @@ from conformance.supervisor.errors import WorkerDied, WorkerError
 from conformance.supervisor.locks import holding, lock_at
 from conformance.worker.protocol import (
     LoadForReference,
+    ModelFiles,
     Part,
     Reply,
     Request,
@@ -36,6 +37,7 @@ class ReferenceComputer:
         self._failed: dict[tuple[str, str, str], WorkerError] = {}
         self._locks = contextlib.ExitStack()
         self._has_lock = self._has_memory = False
+        self._files = ModelFiles()
         self._streamed_in: int | None = None
         self._loaded: ModelVariant | None = None
 
@@ -67,9 +69,9 @@ class ReferenceComputer:
     def streams(self, cell: CellPlan) -> bool:
         """Reserves the memory on the first call. Raises WorkerError."""
         if not self._has_memory:
-            files = self._checkpoints.of_reference(cell).files
             with self.failing_once(cell, "memory"):
-                reserved = reserving_memory(cell, files, self._workers)
+                self._files = self._checkpoints.float_files(cell)
+                reserved = reserving_memory(cell, self._files, self._workers)
                 self._streamed_in = self._locks.enter_context(reserved)
             self._has_memory = True
         return self._streamed_in is not None
@@ -94,7 +96,7 @@ class ReferenceComputer:
                 self.streams(cell)
                 self._loaded = None
                 with self.failing_once(cell, f"load in {variant.dtype} with {variant.weights}"):
-                    ask(LoadForReference(files, variant.dtype, self._streamed_in))
+                    ask(LoadForReference(self._files, variant.dtype, self._streamed_in))
                     for change in variant.changes():
                         ask(change)
                 self._loaded = variant

@@ -7,6 +7,7 @@ from conformance import shipped
 from conformance.matrix.cells import CellPlan
 from conformance.worker.protocol import (
     AdoptedDistances,
+    Medium,
     ModelFiles,
     Request,
     Tokenize,
@@ -14,12 +15,14 @@ from conformance.worker.protocol import (
     TrueChat,
     TrueContinuations,
     TrueLongContinuations,
+    TrueShapes,
 )
 
 STEPS = 32  # enough to cross a tile boundary
 BEAMS = 3
 # A boundary that a config names beyond this costs many CPU minutes, so `lengths` must ask for it.
 LONGEST_NAMED_BOUNDARY = 8192
+_SHAPES = (1, 2, *(edge + side for edge in (8, 16, 32, 64, 128, 256) for side in (-1, 0, 1)))
 DISTANCES = "distances"
 # Even for a quantised cell, these kinds come from the checkpoint and not from its own weights.
 CHECKPOINTS_OWN = ("tokenizer", "weights")
@@ -40,16 +43,20 @@ def questions(kind: str, cell: CellPlan) -> list[Question]:
     own = []
     for prompt in cell.prompts:
         if kind == "prompts" and prompt.text:
-            own.append(continuing(prompt.text, f"prompt {prompt.name}", prompt.private))
+            own.append(
+                continuing(prompt.text, f"prompt {prompt.name}", prompt.private, prompt.medium)
+            )
         elif kind == "chat" and prompt.messages:
             *earlier, last = prompt.messages
-            request = TrueChat(earlier, [last["content"]], STEPS)
+            request = TrueChat(earlier, [last["content"]], STEPS, prompt.medium)
             own.append(Question(request, f"chat {prompt.name}", prompt.private))
     return [Question(_shipped(kind, cell)), *own]
 
 
-def continuing(text: str, name: str, private: bool = False) -> Question:
-    return Question(TrueContinuations({"of the lab": text}, STEPS), name, private)
+def continuing(
+    text: str, name: str, private: bool = False, medium: Medium | None = None
+) -> Question:
+    return Question(TrueContinuations({"of the lab": text}, STEPS, medium), name, private)
 
 
 def _shipped(kind: str, cell: CellPlan) -> Request[Any]:
@@ -66,6 +73,8 @@ def _shipped(kind: str, cell: CellPlan) -> Request[Any]:
         case "long":
             text = "\n\n".join([inputs["long"]["text"], *inputs["decode"].values()])
             return TrueLongContinuations(text, cell.lengths, LONGEST_NAMED_BOUNDARY, STEPS)
+        case "shapes":
+            return TrueShapes(inputs["long"]["text"], list(_SHAPES), rows=5, steps=3)
         case "beam":
             return TrueBeams(inputs["beam"], prompt_length=12, beams=BEAMS, steps=16)
     raise ValueError(f"unknown kind of reference: {kind}")

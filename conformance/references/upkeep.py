@@ -17,7 +17,7 @@ from conformance.supervisor.errors import WorkerRefused
 from conformance.supervisor.locks import lock_at, try_to_take
 from conformance.worker.runtime.disk import free_bytes
 
-FIRST_LAYERS = "first-layers"
+FIRST_LAYERS, FLOAT_COPIES = "first-layers", "float-copies"
 _CLOCK_SKEW_SECONDS = 60  # between this host and a file server
 
 
@@ -33,7 +33,9 @@ class CacheItem:
     def label(self) -> str:
         if not self.path.is_dir():
             return label_of(self.path) or "reference"
-        kind = "first layers" if self.path.parent.name == FIRST_LAYERS else "miniature"
+        kind = {FIRST_LAYERS: "first layers", FLOAT_COPIES: "float copy"}.get(
+            self.path.parent.name, "miniature"
+        )
         try:
             config = json.loads((self.path / "config.json").read_bytes())
             return f"{kind} of {config['model_type']}"
@@ -65,7 +67,12 @@ class CacheUse:
 def contents(cache: Path) -> list[CacheItem]:
     """The longest unused first. `parents` is left out: it is tiny, and a copied store needs it."""
     found = []
-    patterns = ("references/*/*.entry", "miniatures/m*_*/", f"{FIRST_LAYERS}/*/")
+    patterns = (
+        "references/*/*.entry",
+        "miniatures/m*_*/",
+        f"{FIRST_LAYERS}/*/",
+        f"{FLOAT_COPIES}/*/",
+    )
     for path in (path for pattern in patterns for path in cache.glob(pattern)):
         with contextlib.suppress(FileNotFoundError):  # another process has dropped it
             size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

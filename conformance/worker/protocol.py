@@ -102,6 +102,40 @@ class Approximation(Word):
     DENORMALS = "flushed-denormals"
 
 
+class ModelKind(Word):
+    """What a model reads."""
+
+    TEXT = "text"  # a decoder alone
+    ENCODER_DECODER = "encoder-decoder"
+    SPEECH = "speech"
+    IMAGE = "vision-language"
+
+    @property
+    def has_encoder(self) -> bool:
+        return self in (ModelKind.ENCODER_DECODER, ModelKind.SPEECH)
+
+
+class Delivery(Word):
+    """A way in which a prompt reaches a model in pieces."""
+
+    SECOND_TURN = "as a second turn on the first turn's cache"
+    CHUNKS = "prefilled in chunks"
+    CUT_BACK = "with a cache that speculative decoding cuts back"
+    COPIED_PREFIX = "on a copy of a shared prefix's cache"
+    EMBEDDINGS = "given as inputs_embeds"
+    FORWARD = "fed to forward() in pieces, with no mask or positions"
+
+
+class Traffic(Word):
+    """What else a server is doing while it answers."""
+
+    ALONE = "alone"
+    CROWD = "among the others"
+    SAME_PREFIX = "after a request with the same prefix"
+    STREAMED = "streamed"
+    AFTER_CANCEL = "after a cancelled request"
+
+
 # The kinds of device that are known by name. A target may have any other that its torch knows.
 DEVICE_KINDS = ("cpu", "cuda", "hpu", "xpu", "npu", "mps", "lazy", "xla", "mlu", "musa", "mtia")
 
@@ -157,6 +191,17 @@ class ModelFiles(Record):
     load: Settings = field(default_factory=dict)
     artifact: Optional[str] = None
     is_miniature: bool = False
+    adapter: Optional[str] = None  # its folder
+    merges_adapter: Optional[bool] = None
+
+
+class Medium(Record):
+    """The image or the audio that goes with a prompt: a lab's file, or one drawn from a seed."""
+
+    kind: str  # "image" or "audio"
+    seed: int = 0
+    file: Optional[str] = field(default=None, repr=False)  # its bytes, in base64
+    problem: Optional[str] = None  # why the file is not there, which only some models mind
 
 
 class OwnStack(Record):
@@ -265,6 +310,7 @@ class ForcedPath(Record):
     watched: Integers  # the ids whose scores are kept at each step
     routing: Optional[list[RouterChoices]] = None
     tie_margin: float = 0.0
+    medium: Optional[Medium] = None
 
 
 class TruePath(Record):
@@ -279,6 +325,7 @@ class TruePath(Record):
     routing: Optional[list[RouterChoices]] = field(default=None, repr=False)
     in_one_pass: bool = True
     cache_agrees: bool = True  # whether stock transformers' cached decoding gave the truth
+    medium: Optional[Medium] = None
 
 
 class Sampler(Record):
@@ -367,6 +414,7 @@ class FolderReport(Record):
     borrowed: list[str]  # other repositories whose code it names
     has_tokenizer: bool
     damage: Optional[str]
+    quantised_by: Optional[str] = None  # the `quant_method` of its config
 
 
 class Availability(Record):
@@ -414,6 +462,8 @@ class LoadReport(Record):
     shows_operators: bool = False
     summary: str = "The model is loaded."
     dialect: Optional[ServerDialect] = None
+    kind: ModelKind = ModelKind.TEXT
+    takes_batches: bool = True
 
 
 class TensorInfo(Record):
@@ -619,6 +669,13 @@ class LongContinuations(Truth):
     untested: list[int] = field(default_factory=list)
 
 
+class ShapePaths(Truth):
+    """Short continuations of a prompt of each length, and then of the rows of a batch."""
+
+    rows: int = 0  # how many of the last paths are those rows
+    beyond: Optional[int] = None  # a length at which a dynamic RoPE changes its frequencies
+
+
 class Conversation(Truth):
     """The reference's side of a chat, with a path for each turn."""
 
@@ -778,6 +835,13 @@ class KeepFirstLayers(Request[str], handler="model.first_layers"):
     draft: str  # the name of its folder until it is whole
 
 
+class Dequantise(Request[str], handler="quantisation.float_copy"):
+    """Write a float copy of a quantised checkpoint, and say where it lies."""
+
+    files: ModelFiles
+    destination: str
+
+
 class Survey(Request[list[Availability]], handler="model.survey"):
     """Look for models without downloading their weights."""
 
@@ -875,12 +939,36 @@ class Force(ModelRequest[list[Observed]], handler="model.generation"):
     paths: list[ForcedPath]
 
 
+class ForceInPieces(ModelRequest[list[Observed]], handler="model.pieces"):
+    """Decode along the paths, whose prompts arrive in that way."""
+
+    paths: list[ForcedPath]
+    delivery: Delivery
+
+
+class TryPieces(ModelRequest[Optional[str]], handler="model.pieces"):
+    """Say what goes wrong when the reference's own model gets these prompts in that way."""
+
+    prompts: list[list[int]]
+    tokens: list[list[int]]
+    delivery: Delivery
+
+
+class ForceInTraffic(ModelRequest[list[Observed]]):
+    """Have a server decode along the paths, several tokens a request."""
+
+    paths: list[ForcedPath]
+    traffic: Traffic
+
+
 class Generate(ModelRequest[list[int]], handler="model.generation"):
     """Generate greedily with nothing of ours in the loop; the reply begins with the prompt."""
 
     prompt: list[int]
     max_new_tokens: int
     eos_token_id: Optional[int] = None
+    medium: Optional[Medium] = None
+    begun: int = 0  # how many of the prompt's last tokens are the reply's first
 
 
 class Complete(ModelRequest[str], handler="reference.truth"):
@@ -956,6 +1044,12 @@ class RoundWeights(ModelRequest[None], handler="quantisation.simulate_quantisati
     scheme: Scheme
 
 
+class RoundInputs(ModelRequest[None], handler="quantisation.simulate_quantisation"):
+    """Have a control round its linear layers' inputs as a scheme does, and leave its weights."""
+
+    scheme: Scheme
+
+
 class Approximate(ModelRequest[None], handler="reference.approximations"):
     """Have a control compute as inexactly as its target declares."""
 
@@ -966,6 +1060,16 @@ class TrueContinuations(ModelRequest[Continuations], handler="reference.truth"):
     """Compute the reference for some texts, by name."""
 
     prompts: dict[str, str]
+    steps: int
+    medium: Optional[Medium] = None
+
+
+class TrueShapes(ModelRequest[ShapePaths], handler="reference.boundaries"):
+    """Compute it after the first tokens of a text, and after `rows` short pieces of it."""
+
+    text: str
+    lengths: list[int]
+    rows: int
     steps: int
 
 
@@ -991,6 +1095,7 @@ class TrueChat(ModelRequest[Conversation], handler="model.chat"):
     earlier: Messages
     queries: list[str]
     steps: int
+    medium: Optional[Medium] = None
 
 
 class TrueBeams(ModelRequest[BeamTrees], handler="model.beams"):

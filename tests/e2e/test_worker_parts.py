@@ -77,14 +77,14 @@ def test_long_prompts_cross_each_boundary_within_the_models_limit(
 
 def test_a_fault_in_the_cache_does_not_reach_the_reference(llama, monkeypatch):
     loaded = loading.load_for_reference(llama, "fp32")
-    sound = truth.greedy_path(loaded, "p", list(range(300, 320)), 8)
+    sound = truth.greedy_path(loaded, "p", truth.Prompt(list(range(300, 320))), 8)
     update = transformers.DynamicCache.update
 
     def halving(self, keys, *rest, **settings):
         return update(self, keys / 2, *rest, **settings)
 
     monkeypatch.setattr(transformers.DynamicCache, "update", halving)
-    despite = truth.greedy_path(loaded, "p", list(range(300, 320)), 8)
+    despite = truth.greedy_path(loaded, "p", truth.Prompt(list(range(300, 320))), 8)
     assert (sound.cache_agrees, despite.cache_agrees) == (True, False)
     assert despite.tokens == sound.tokens
     assert despite.trace.logits == pytest.approx(sound.trace.logits, abs=1e-4)
@@ -99,7 +99,9 @@ def test_a_reference_that_casts_itself_is_refused(llama, monkeypatch):
 def test_routing_margins_are_measured_for_experts_alone(llama, tmp_path):
     def margins(files):
         loaded = loading.load_for_reference(files, "fp32")
-        return truth.greedy_path(loaded, "p", list(range(300, 320)), 8).routing_margins
+        return truth.greedy_path(
+            loaded, "p", truth.Prompt(list(range(300, 320))), 8
+        ).routing_margins
 
     assert margins(llama) is None
     measured = margins(small_checkpoint(tmp_path, "mixtral"))
@@ -130,7 +132,9 @@ def test_offline_a_model_that_transformers_cached_is_used(tmp_path, monkeypatch,
 
 def test_a_tied_miniature_does_not_echo_its_input(tmp_path):
     loaded = loading.load_for_reference(small_checkpoint(tmp_path, "gemma2"), "fp32")
-    assert len(set(truth.greedy_path(loaded, "p", list(range(300, 320)), 16).tokens)) > 4
+    assert (
+        len(set(truth.greedy_path(loaded, "p", truth.Prompt(list(range(300, 320))), 16).tokens)) > 4
+    )
 
 
 def test_a_model_in_a_cycle_is_freed_after_its_memory_was_read():

@@ -20,7 +20,9 @@ from ..reference.truth import encode
 def path_through(loaded: LoadedModel, text: str, length: int, steps: int) -> ForcedPath:
     length = max(1, min(length, (max_positions(loaded) or length + steps) - steps))
     ids = list(itertools.islice(itertools.cycle(encode(loaded, text, 0)), length + steps))
-    return ForcedPath(ids[:length], ids[length:], np.zeros((steps, 0), np.int64))
+    medium = loaded.inputs.medium_for(text)
+    prompt = loaded.inputs.prompt(ids[:length], medium)
+    return ForcedPath(prompt, ids[length:], np.zeros((steps, 0), np.int64), medium=medium)
 
 
 def forcer_for(paths: list[ForcedPath]) -> Forcer:
@@ -29,9 +31,9 @@ def forcer_for(paths: list[ForcedPath]) -> Forcer:
 
 def decode(loaded: LoadedModel, paths: list[ForcedPath], forcer: Forcer) -> None:
     """As one batch. Routers choose freely, since nothing here is compared with a stored path."""
-    prompts = [path.prompt for path in paths]
+    prompts, media = [path.prompt for path in paths], [path.medium for path in paths]
     with ignoring_eos(loaded):
-        call_generate(loaded, prompts, forcer, max_new_tokens=len(paths[0].tokens))
+        call_generate(loaded, prompts, forcer, media, max_new_tokens=len(paths[0].tokens))
 
 
 def _unwatched(loaded: LoadedModel, paths: list[ForcedPath], watched: torch.Tensor) -> torch.Tensor:

@@ -13,12 +13,17 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 
+from ..model.kinds import IMAGE_MODELS
 from ..model.pretrained import auto_class, load_config
 from ..model.sizes import token_bytes
 from ..protocol import BuildMiniature, ModelFiles, ModelSize, Refusal, Settings
 from ..runtime.disk import require_disk
+from .other_kinds import IMAGE_TOKENS, image_recipe, never_predict_placeholders, write_preprocessor
 from .shrink import shrink
 from .vocabulary import write_tokenizer
 from .weights import randomise
@@ -55,14 +60,17 @@ def build_miniature(
                 'remaining large sizes in the model\'s `config`, or set `miniature = "wide"`.'
             )
         randomise(model := _instantiate(config, files))
+        never_predict_placeholders(model)
         _save(model, folder, files, given)
     if architecture and model.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config.save_pretrained(folder)  # a text model that only its wrapper's config can load
+    write_preprocessor(model.config, folder, Path(files.folder) if given else None)
     if not files.tokenizer:
         # Apart from config.json, or AutoTokenizer would choose the architecture's own class.
         size = _vocabulary_size(config, rule)
         size = size if is_wide else min(rule["sizes"]["vocab_size"], size)
-        write_tokenizer(folder / "tokenizer", size, rule["tokens"])
+        more = IMAGE_TOKENS if config.model_type in IMAGE_MODELS else {}
+        write_tokenizer(folder / "tokenizer", size, {**rule["tokens"], **more})
 
 
 def size_miniature(miniature: BuildMiniature) -> ModelSize:
@@ -92,6 +100,13 @@ def _config_of(
     rule["keeps_token_ids"] = bool(files.tokenizer)
     if files.tokenizer:
         rule["sizes"] = {name: size for name, size in rule["sizes"].items() if "vocab" not in name}
+    if config_class.model_type in IMAGE_MODELS:
+        recipe = image_recipe(config_class.model_type, has_own_ids=not files.tokenizer)
+    elif _has_an_encoder(config_class(**copy.deepcopy(given)), files):
+        rule["settings"].pop("is_decoder")
+        recipe = (
+            {} if files.tokenizer else {"decoder_start_token_id": rule["tokens"]["bos_token_id"]}
+        )
     if is_wide:
         rule.update(sizes={}, head_counts=[], most_layers=rule["layers"])
         recipe = {}
@@ -101,13 +116,21 @@ def _config_of(
     return config, given
 
 
+def _has_an_encoder(config: Any, files: ModelFiles) -> bool:
+    if not getattr(config, "is_encoder_decoder", False):
+        return False
+    return "Seq2Seq" in auto_class(config, files).__name__
+
+
 def _vocabulary_size(config: Any, rule: Settings) -> int:
     text = getattr(config, "text_config", None) or config
     return getattr(text, "vocab_size", None) or rule["sizes"]["vocab_size"]
 
 
 def _config_class(architecture: str) -> Any:
-    known = {name.lower(): name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    others = (*MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, *IMAGE_MODELS)
+    names = (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *filter(CONFIG_MAPPING.__contains__, others))
+    known = {name.lower(): name for name in names}
     if architecture not in known:
         raise Refusal(
             f"transformers {transformers.__version__} has no causal architecture "

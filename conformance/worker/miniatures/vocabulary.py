@@ -15,6 +15,12 @@ _TEMPLATE = (
     "{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
+_PARTS = (
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+    "{% for part in message['content'] %}{% if part['type'] == 'image' %}"
+    "<vision_start><image><vision_end>{% else %}{{ part['text'] }}{% endif %}"
+    "{% endfor %}{% endif %}"
+)
 
 
 def _byte_symbols() -> list[str]:
@@ -63,9 +69,12 @@ def write_tokenizer(folder: Path, size: int, special_ids: dict[str, int]) -> Non
             "merges": [" ".join(pair) for pair in merges],
         },
     }
+    template = _TEMPLATE
+    if "image" in names:
+        template = template.replace("{{ message['content'] }}", _PARTS)
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": _TEMPLATE,
+        "chat_template": template,
         "model_input_names": ["input_ids", "attention_mask"],
         **{f"{name}_token": token for name, token in zip(names, special)},
     }

@@ -12,7 +12,7 @@ from ..measure.routing import RoutingHolder
 from ..measure.traces import on_host
 from ..protocol import BeamTrees, ForcedPath, ObservedBeam, TruePath
 from ..reference.together import for_each, room_for
-from ..reference.truth import encode, last_scores, true_path
+from ..reference.truth import Prompt, encode, last_scores, true_path, why_no_plain_text
 from ..runtime.channel import Countdown
 from .generation import FORBIDDEN, call_generate, ignoring_eos, observed
 from .loading import LoadedModel
@@ -23,20 +23,22 @@ Prefix = tuple[int, ...]
 def true_beams(
     loaded: LoadedModel, prompts: dict[str, str], prompt_length: int, beams: int, steps: int
 ) -> BeamTrees:
+    if why := why_no_plain_text(loaded):
+        return BeamTrees([], why)
     encoded = {name: encode(loaded, text, steps) for name, text in prompts.items()}
     # Equal lengths avoid padding, which the `batch` check covers.
     length = min(prompt_length, *map(len, encoded.values()))
 
     def search(own: LoadedModel, name: str) -> tuple[list[TruePath], list[list[int]]]:
         with room_for(own, beams * (length + steps)):
-            return _search(own, name, encoded[name][:length], beams, steps)
+            return _search(own, name, Prompt(encoded[name][:length]), beams, steps)
 
     found = for_each(loaded, search, encoded)
     return BeamTrees([p for paths, _ in found for p in paths], trees=[tree for _, tree in found])
 
 
 def _search(
-    loaded: LoadedModel, name: str, prompt: list[int], beams: int, steps: int
+    loaded: LoadedModel, name: str, prompt: Prompt, beams: int, steps: int
 ) -> tuple[list[TruePath], list[list[int]]]:
     """The beams of one prompt, and the hypotheses that were kept on the way."""
     countdown = Countdown(f"beams of prompt '{name}'", steps + beams)
@@ -45,7 +47,7 @@ def _search(
     paths, tree = [], []
     for _ in range(steps):
         prefixes = list(alive)
-        scores = last_scores(loaded, [prompt + list(prefix) for prefix in prefixes], 1)[:, 0]
+        scores = last_scores(loaded, prompt, list(map(list, prefixes)), 1)[:, 0]
         scores_after.update(zip(prefixes, scores))
         totals = scores.log_softmax(1) + torch.tensor(list(alive.values()))[:, None]
         best = totals.flatten().topk(beams)

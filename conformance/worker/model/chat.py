@@ -10,12 +10,13 @@ from unittest import mock
 import torch
 from transformers import LogitsProcessorList
 
-from ..protocol import Conversation, ForcedPath, Messages, ObservedChat, TruePath
-from ..reference.truth import greedy_path, true_path
+from ..protocol import Conversation, ForcedPath, Medium, Messages, ObservedChat, TruePath
+from ..reference.truth import Prompt, greedy_path, true_path
 from .generation import FORBIDDEN, Forcer, Recorder, force, observed
+from .kinds import ImageInputs
 from .limits import max_positions
 from .loading import LoadedModel, as_list
-from .tokenizing import chat_prompt, has_chat_template, stopped_clock
+from .tokenizing import chat_prompt, has_chat_template, stopped_clock, takes_images
 
 
 def _has_own_chat(loaded: LoadedModel) -> bool:
@@ -94,8 +95,20 @@ def _reply_text(loaded: LoadedModel, tokens: list[int]) -> str:
     return str(loaded.tokenizer.decode(tokens[:end], skip_special_tokens=True))
 
 
+def _templated(
+    loaded: LoadedModel, messages: Messages, medium: Medium | None, true_prompt: list[int] | None
+) -> list[int]:
+    """An image goes with the user's first message."""
+    ids = chat_prompt(loaded.tokenizer, messages, true_prompt, has_image=medium is not None)
+    return loaded.inputs.expanded(ids, medium) if isinstance(loaded.inputs, ImageInputs) else ids
+
+
 def true_chat(
-    loaded: LoadedModel, earlier: Messages, queries: list[str], steps: int
+    loaded: LoadedModel,
+    earlier: Messages,
+    queries: list[str],
+    steps: int,
+    medium: Medium | None = None,
 ) -> Conversation:
     paths: list[TruePath] = []
     replies: list[str] = []
@@ -105,6 +118,8 @@ def true_chat(
     if own:  # each such model has its own form of history, which only it can build
         queries = [turn["content"] for turn in earlier if turn["role"] == "user"] + queries
         earlier = []
+    takes_one = isinstance(loaded.inputs, ImageInputs) and takes_images(loaded.tokenizer)
+    medium = loaded.inputs.medium_for(queries[0], medium) if takes_one else None
     for number, query in enumerate(queries, 1):
         name = f"chat turn {number}"
         if own:
@@ -113,12 +128,12 @@ def true_chat(
             if not own.sequence:
                 return Conversation([], "the model's chat() does not call generate()")
             tokens = own.sequence[len(own.prompt) :]
-            paths.append(true_path(loaded, name, own.prompt, tokens, recorder.row(0)))
+            paths.append(true_path(loaded, name, Prompt(own.prompt), tokens, recorder.row(0)))
         else:
-            prompt = chat_prompt(loaded.tokenizer, conversation(earlier, queries, replies))
+            prompt = _templated(loaded, conversation(earlier, queries, replies), medium, None)
             if len(prompt) + steps > (max_positions(loaded) or len(prompt) + steps):
                 return Conversation([], "the conversation is longer than the model allows")
-            paths.append(greedy_path(loaded, name, prompt, steps))
+            paths.append(greedy_path(loaded, name, Prompt(prompt, medium), steps))
             replies.append(_reply_text(loaded, paths[-1].tokens))
     return Conversation(paths, None, earlier, queries, replies, steps)
 
@@ -145,7 +160,7 @@ def force_chat(
             turns.append(observed(built, scores, own.sequence, len(own.prompt)))
         else:
             messages = conversation(earlier, queries, said)
-            prompt = chat_prompt(loaded.tokenizer, messages, path.prompt)
+            prompt = _templated(loaded, messages, path.medium, path.prompt)
             turns += force(loaded, [replace(path, prompt=prompt)])
             said.append(_reply_text(loaded, turns[-1].tokens))
     return ObservedChat(turns, said)

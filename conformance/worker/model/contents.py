@@ -41,7 +41,13 @@ def inspect_folder(
         borrowed=borrowed,
         has_tokenizer=any(Path(folder, name).is_file() for name in _TOKENIZER_CONFIGS),
         damage=damage.damaged_weights(inner, load) if has_weights else None,
+        quantised_by=_quantiser(inner / "config.json"),
     )
+
+
+def _quantiser(config: Path) -> str | None:
+    settings = damage.setting(config, "quantization_config")
+    return str(settings.get("quant_method", "bitsandbytes")) if isinstance(settings, dict) else None
 
 
 def digest_artifact(path: str) -> str:

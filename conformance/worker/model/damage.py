@@ -68,8 +68,8 @@ def only_an_adapter(folder: Path) -> str | None:
         return None
     base = setting(folder / "adapter_config.json", "base_model_name_or_path")
     return (
-        f"{folder} is an adapter (LoRA or the like), not a whole model: merge it into "
-        f"{base or 'its base model'} with peft's `merge_and_unload`, and test the result."
+        f"{folder} is an adapter (LoRA or the like), not a whole model: name it in "
+        f"`adapter`, and set `source` to {base or 'its base model'}."
     )
 
 

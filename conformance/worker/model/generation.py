@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from transformers import LogitsProcessorList
 from ..devices.compilations import CompilationCounter
 from ..measure.routing import RoutingHolder
 from ..measure.traces import on_host, summarise
-from ..protocol import ForcedPath, Observed
+from ..protocol import ForcedPath, Medium, ModelKind, Observed, Settings
+from .kinds import takes
 from .loading import LoadedModel
 
 FORBIDDEN = -1e4  # finite in fp16: some model code replaces scores that hold an infinity
@@ -60,7 +61,11 @@ def ignoring_eos(loaded: LoadedModel) -> Iterator[None]:
 
 
 def call_generate(
-    loaded: LoadedModel, prompts: list[list[int]], processor: Any = None, **arguments: Any
+    loaded: LoadedModel,
+    prompts: list[list[int]],
+    processor: Any = None,
+    media: Iterable[Medium | None] = (),
+    **arguments: Any,
 ) -> Any:
     """`generate()` on left-padded prompts.
 
@@ -68,21 +73,39 @@ def call_generate(
     """
     width = max(map(len, prompts))
     pad = loaded.model.generation_config.pad_token_id
-    ids = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    # An encoder's positions do not follow the mask, so its pads go on the right.
+    on_right = loaded.inputs.kind is ModelKind.ENCODER_DECODER
+    ids = loaded.tensor([_padded(prompt, pad, width, on_right) for prompt in prompts])
+    mask = [_padded([1] * len(prompt), 0, width, on_right) for prompt in prompts]
+    if takes_a_mask(loaded.model) or not all(map(all, mask)):
+        arguments["attention_mask"] = loaded.tensor(mask)
+    arguments.update(loaded.inputs.besides_ids(loaded.model, ids, list(filter(None, media))))
     stack = loaded.stack
     counter = CompilationCounter(stack.compilations)
     if processor is not None:
         arguments["logits_processor"] = LogitsProcessorList([counter.around(processor)])
-    output = stack.generate(
-        loaded.model, loaded.tensor(ids), attention_mask=loaded.tensor(mask), **arguments
-    )
+    output = stack.generate(loaded.model, ids, **arguments)
     stack.synchronize(loaded.model)
     if isinstance(output, torch.Tensor):
         output = output.cpu()
+        if on_right:  # then the output holds only the decoder's start, and the reply
+            led = torch.tensor([_padded(prompt, pad, width) for prompt in prompts])
+            output = torch.cat([led, output[:, 1:]], 1)
     if found := counter.result(output.shape[-1] - width if torch.is_tensor(output) else 0):
         loaded.most_compilations = found.or_larger(loaded.most_compilations)
     return output
+
+
+def _padded(row: list[int], pad: int, width: int, on_right: bool = False) -> list[int]:
+    pads = [pad] * (width - len(row))
+    return row + pads if on_right else pads + row
+
+
+def takes_a_mask(model: Any) -> bool:
+    """Mamba took none before transformers 4.45."""
+    methods = ("forward", "prepare_inputs_for_generation")
+    is_stock = type(model).__module__.startswith("transformers.")
+    return not is_stock or any(takes(model, "attention_mask", method) for method in methods)
 
 
 def observed(
@@ -99,10 +122,11 @@ def observed(
 
 
 def force(loaded: LoadedModel, paths: list[ForcedPath]) -> list[Observed]:
-    prompts = [path.prompt for path in paths]
+    prompts, media = [path.prompt for path in paths], [path.medium for path in paths]
     forcer, routing = Forcer([path.tokens for path in paths]), RoutingHolder(paths)
     with ignoring_eos(loaded), routing.watching(loaded):
-        output = call_generate(loaded, prompts, forcer, max_new_tokens=len(paths[0].tokens))
+        steps = len(paths[0].tokens)
+        output = call_generate(loaded, prompts, forcer, media, max_new_tokens=steps)
     width = max(map(len, prompts))
     return [
         observed(path, forcer.row(row), output[row].tolist(), width, routing.has_held(row))
@@ -111,8 +135,21 @@ def force(loaded: LoadedModel, paths: list[ForcedPath]) -> list[Observed]:
 
 
 def generate(
-    loaded: LoadedModel, prompt: list[int], max_new_tokens: int, eos_token_id: int | None = None
+    loaded: LoadedModel,
+    prompt: list[int],
+    max_new_tokens: int,
+    eos_token_id: int | None = None,
+    medium: Medium | None = None,
+    begun: int = 0,
 ) -> list[int]:
-    stop = {} if eos_token_id is None else {"eos_token_id": eos_token_id}
-    output = call_generate(loaded, [prompt], do_sample=False, max_new_tokens=max_new_tokens, **stop)
+    more: Settings = {} if eos_token_id is None else {"eos_token_id": eos_token_id}
+    if begun and loaded.inputs.kind is ModelKind.ENCODER_DECODER:
+        rows = loaded.inputs.for_forward(prompt[:-begun], [prompt[-begun:]])
+        prompt, more["decoder_input_ids"] = (
+            prompt[:-begun],
+            loaded.tensor(rows["decoder_input_ids"]),
+        )
+    output = call_generate(
+        loaded, [prompt], None, [medium], do_sample=False, max_new_tokens=max_new_tokens, **more
+    )
     return output[0].tolist()

@@ -48,3 +48,10 @@ def rope_switch(loaded: LoadedModel) -> int | None:
     if "long_factor" not in repr(config):
         return None
     return next((at for at, what in named_boundaries(config).items() if what == ROPE_SWITCH), None)
+
+
+def dynamic_rope_threshold(loaded: LoadedModel) -> int | None:
+    """The length past which RoPE's frequencies follow the longest call so far."""
+    config = loaded.text_config.to_dict()
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return max_positions(loaded) if "dynamic" in (rope.get("rope_type"), rope.get("type")) else None

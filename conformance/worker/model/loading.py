@@ -17,17 +17,20 @@ from ..protocol import (
     Blame,
     Cause,
     Compilations,
+    Inapplicable,
     LoadReport,
     ModelFiles,
+    ModelKind,
     Refusal,
     Rounding,
     StackSpec,
     WantedScheme,
 )
 from ..quantisation.matrices import Matrix
-from ..runtime.host import memory_for, stored_dtype
+from ..runtime.host import config_of, memory_for, stored_dtype
 from ..stacks.base import Stack
 from .dtypes import DTYPES
+from .kinds import Inputs, inputs_of, kind_of
 from .pretrained import TRANSFORMERS, load_tokenizer
 
 if TYPE_CHECKING:
@@ -51,6 +54,7 @@ class LoadedModel:
     missing: list[str]
     parameters: int  # 0 where the stack hides them
     loaded_in_fp32: set[str]  # the weights that were fp32 before the stack placed them
+    inputs: Inputs
     rounded_inputs: dict[str, Rounding] = field(default_factory=dict)  # of layers, in a control
     distances: dict[str, float] = field(default_factory=dict)  # of imported matrices
     approximations: list[Approximation] = field(default_factory=list)  # of a control
@@ -95,6 +99,7 @@ class LoadedModel:
             reports_missing=self.stack.reports_missing,
             shows_layers=self.stack.shows_layers,
             shows_operators=self.stack.shows_operators,
+            kind=self.inputs.kind,
         )
 
     def tensor(self, rows: list[list[int]]) -> torch.Tensor:
@@ -113,10 +118,20 @@ def load(
     """A LoadedModel or an Engine."""
     chosen = stacks.create(stack)
     chosen.dtype, chosen.wanted = (f"int{scheme['bits']}", scheme) if scheme else (dtype, {})
+    _require_plain_model(chosen, stack.name, files)
     if engine := chosen.engine(files):
         return engine
     _require_host_memory(files, chosen.weights_dtype)
     return _loaded_by(chosen, files, chosen.dtype)
+
+
+def _require_plain_model(stack: Stack, name: str, files: ModelFiles) -> None:
+    if stack.loads_with_transformers:
+        return
+    if (kind := kind_of(config_of(files))) is not ModelKind.TEXT:
+        raise Inapplicable(f"{kind} models are not run on the {name} stack")
+    if files.adapter and not (files.artifact or stack.has_its_model_already):
+        raise Inapplicable(f"the {name} stack is given no adapter; export it merged, as `artifact`")
 
 
 def _require_host_memory(files: ModelFiles, dtype: str) -> None:
@@ -145,7 +160,7 @@ def _loaded_by(chosen: Stack, files: ModelFiles, dtype: str) -> LoadedModel:
     del weights  # or the float ones would outlive their quantisation
     model = chosen.place(model)
     chosen.synchronize(model)
-    return LoadedModel(model, chosen, files, missing, count, in_fp32)
+    return LoadedModel(model, chosen, files, missing, count, in_fp32, inputs_of(model, files))
 
 
 def load_for_reference(
@@ -165,8 +180,8 @@ def _load_stock(files: ModelFiles, dtype: str) -> LoadedModel:
     loaded = _loaded_by(stacks.create(StackSpec()), replace(files, artifact=None), dtype)
     if loaded.quantised:
         raise Refusal(
-            "The checkpoint is quantised already, so it cannot be the reference: name its float "
-            "parent in `reference.source`."
+            "The checkpoint is quantised already, so it cannot be the reference: test it in the "
+            "dtype `native`, or name its float parent in `reference.source`."
         )
     if loaded.missing:
         raise Refusal(

@@ -10,9 +10,11 @@ from typing import Any
 
 import transformers
 
-from ..protocol import Cause, ModelFiles, Refusal
+from ..protocol import Cause, ModelFiles, ModelKind, Refusal
 from . import damage, suitability
+from .adapters import with_adapter
 from .dtypes import DTYPES
+from .kinds import kind_of
 
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 _DTYPE_ARGUMENT = "dtype" if TRANSFORMERS >= (4, 56) else "torch_dtype"
@@ -20,6 +22,14 @@ _UNREADABLE = re.compile(
     r"^(SafetensorError|UnpicklingError|EOFError|BadZipFile)|PytorchStreamReader|unexpected EOF"
     r"|Unable to load weights from"
 )
+_OTHER_CLASSES = {
+    ModelKind.ENCODER_DECODER: {"AutoModelForSeq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM"},
+    ModelKind.SPEECH: {"AutoModelForSpeechSeq2Seq": "SPEECH_SEQ_2_SEQ"},
+    ModelKind.IMAGE: {
+        "AutoModelForImageTextToText": "IMAGE_TEXT_TO_TEXT",
+        "AutoModelForVision2Seq": "VISION_2_SEQ",  # before transformers 4.46
+    },
+}
 _FLAGS = ("fp32", "bf16", "fp16")  # of the first Qwen's config
 _FEWEST_TOKENS = 32  # given no files, transformers 5 makes a tokenizer of special tokens alone
 
@@ -46,6 +56,8 @@ def load_model(files: ModelFiles, dtype: str, **more: Any) -> tuple[Any, list[st
     if not files.is_miniature:  # a miniature was saved from the class that loads it
         suitability.refuse_an_embedder(model, config, missing, folder)
         suitability.refuse_a_part(model, config, unused, folder, arguments)
+    if files.adapter and not files.artifact:
+        model = with_adapter(model, files.adapter, bool(files.merges_adapter))
     return model.eval(), missing
 
 
@@ -90,16 +102,27 @@ def auto_class(config: Any, files: ModelFiles) -> Any:
         offered = getattr(config, "auto_map", None) or {}
         only_plain = "AutoModel" in offered and "AutoModelForCausalLM" not in offered
         name = "AutoModel" if only_plain and files.trust_remote_code else "AutoModelForCausalLM"
-        if not offered and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise Refusal(
-                f"A {config.model_type} model is not a causal language model: choose one that "
-                "is, or name the class that loads it in `auto_class`."
-            )
+        if not offered:
+            name = _stock_class(config)
     if not hasattr(transformers, name):
         raise Refusal(
             f"transformers {transformers.__version__} has no {name}: correct `auto_class`."
         )
     return getattr(transformers, name)
+
+
+def _stock_class(config: Any) -> str:
+    kind, saved_as = kind_of(config.to_dict()), config.architectures or []
+    is_a_decoder = kind is ModelKind.TEXT or all(name.endswith("CausalLM") for name in saved_as)
+    if is_a_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "AutoModelForCausalLM"
+    for name, mapping in _OTHER_CLASSES.get(kind, {}).items():
+        if type(config) in getattr(transformers, f"MODEL_FOR_{mapping}_MAPPING", ()):
+            return name
+    raise Refusal(
+        f"A {config.model_type} model is not a causal language model, an encoder-decoder of text, "
+        "Whisper, LLaVA or Qwen2-VL, so it cannot be judged."
+    )
 
 
 @contextlib.contextmanager

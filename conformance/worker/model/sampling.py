@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ..measure.traces import WATCHED_TOKENS, on_host
-from ..protocol import Draws, Sampler
-from ..reference.truth import encode
+from ..protocol import Draws, Inapplicable, Sampler
+from ..reference.truth import encode, why_no_plain_text
 from .generation import call_generate, ignoring_eos
 from .loading import LoadedModel
 
@@ -34,6 +34,8 @@ class _TopRecorder:
 def sample(
     loaded: LoadedModel, text: str, rows: int, steps: int, seed: int, sampler: Sampler
 ) -> Draws:
+    if why := why_no_plain_text(loaded):
+        raise Inapplicable(why)
     prompt = encode(loaded, text, steps)
     recorder = _TopRecorder()
     loaded.stack.backend.seed(seed)

@@ -58,7 +58,7 @@ def refuse_a_part(
     if was_paired and not is_paired and (share > 0 or any("encoder" in key for key in unused)):
         raise Refusal(
             f"This is an encoder-decoder model, of which {name} would run the decoder alone: "
-            "choose a decoder-only model, as only those can be judged."
+            "remove `auto_class`, or name one that loads it whole."
         )
     if share > _LARGE_SHARE:
         example = f", such as {unused[0]}" if unused else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -85,9 +86,38 @@ def _shared_start(one: list[int], other: list[int]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
+def takes_images(tokenizer: Any) -> bool:
+    """Whether the chat template writes a placeholder for a part of a message that is an image."""
+    return bool(re.search(r"""['"]image['"]""", str(getattr(tokenizer, "chat_template", ""))))
+
+
+def _in_parts(messages: Messages, has_image: bool) -> list[Any]:
+    parted: list[Any] = [
+        {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
+    ]
+    if has_image:
+        next(each for each in parted if each["role"] == "user")["content"].insert(
+            0, {"type": "image"}
+        )
+    return parted
+
+
+def _needs_parts(tokenizer: Any) -> bool:
+    """LLaVA's template drops a message that is a plain string."""
+    probe = [{"role": "user", "content": _CHAT}]
+    return takes_images(tokenizer) and _CHAT not in tokenizer.apply_chat_template(
+        probe, tokenize=False
+    )
+
+
 def chat_prompt(
-    tokenizer: Any, messages: Messages, true_prompt: list[int] | None = None
+    tokenizer: Any,
+    messages: Messages,
+    true_prompt: list[int] | None = None,
+    has_image: bool = False,
 ) -> list[int]:
+    if has_image or _needs_parts(tokenizer):
+        messages = _in_parts(messages, has_image)
     with stopped_clock(tokenizer, true_prompt):
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     return [int(token) for token in (ids if isinstance(ids, list) else ids["input_ids"])]

@@ -19,16 +19,29 @@ from .import_weights import rows_of, unshare
 from .rounding import rounded
 
 
+def _linear_layers(loaded: LoadedModel, scheme: Scheme) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in loaded.model.named_modules()
+        if rows_of(module) is not None and not isinstance(module, torch.nn.Embedding)
+        if scheme.head or name != loaded.head
+    }
+
+
 def round_weights(loaded: LoadedModel, scheme: Scheme) -> None:
     rounding = Rounding(scheme.format, scheme.group_size, scheme.symmetric)
-    for name, module in loaded.model.named_modules():
-        is_linear = rows_of(module) is not None and not isinstance(module, torch.nn.Embedding)
-        if is_linear and (scheme.head or name != loaded.head):
-            rows = unshare(module)
-            for block in row_blocks(rows):
-                rows[block] = rounded(rows[block], rounding)
-            if scheme.activations:
-                loaded.rounded_inputs[name] = scheme.activations
+    for module in _linear_layers(loaded, scheme).values():
+        rows = unshare(module)
+        for block in row_blocks(rows):
+            rows[block] = rounded(rows[block], rounding)
+    round_inputs(loaded, scheme)
+
+
+def round_inputs(loaded: LoadedModel, scheme: Scheme) -> None:
+    if scheme.activations:
+        loaded.rounded_inputs.update(
+            dict.fromkeys(_linear_layers(loaded, scheme), scheme.activations)
+        )
 
 
 @contextlib.contextmanager

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import traceback
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch
 from ..measure.routing import recording_routing, smallest_margins
 from ..measure.traces import on_host, summarise, top_tokens
 from ..model.generation import Recorder, call_generate, generate, ignoring_eos
+from ..model.kinds import takes
 from ..model.limits import max_positions, rope_switch
 from ..model.loading import LoadedModel
 from ..model.tokenizing import text_after
@@ -18,6 +19,7 @@ from ..protocol import (
     Blame,
     Cause,
     Continuations,
+    Medium,
     Refusal,
     Sequence,
     Trace,
@@ -29,6 +31,13 @@ from ..quantisation.simulate_quantisation import rounding_activations
 from ..runtime.channel import Countdown, progress
 from .approximations import approximating
 from .together import for_each, require_room, room_for
+
+
+class Prompt(NamedTuple):
+    """What a model is given."""
+
+    ids: list[int]
+    medium: Medium | None = None
 
 
 def encode(loaded: LoadedModel, text: str, steps: int) -> list[int]:
@@ -45,35 +54,49 @@ def encode(loaded: LoadedModel, text: str, steps: int) -> list[int]:
     return ids if limit is None else ids[: max(1, limit - steps)]
 
 
-def last_scores(loaded: LoadedModel, rows: list[list[int]], count: int) -> torch.Tensor:
-    """The scores at the last `count` positions of each row, from one forward pass."""
-    ids = loaded.tensor(rows)
-    accepted = inspect.signature(loaded.model.forward).parameters
-    optional = {"attention_mask": torch.ones_like(ids), "logits_to_keep": count}
-    arguments = {name: value for name, value in optional.items() if name in accepted}
+def prompt_of(loaded: LoadedModel, text: str, steps: int, given: Medium | None = None) -> Prompt:
+    """With an image or an audio, if the model takes one."""
+    medium = loaded.inputs.medium_for(text, given)
+    return Prompt(loaded.inputs.prompt(encode(loaded, text, steps), medium), medium)
+
+
+def last_scores(
+    loaded: LoadedModel, prompt: Prompt, replies: list[list[int]], count: int
+) -> torch.Tensor:
+    """The scores at the last `count` positions after each reply, from one forward pass."""
+    model, inputs = loaded.model, loaded.inputs
+    arguments = {k: loaded.tensor(v) for k, v in inputs.for_forward(prompt.ids, replies).items()}
+    ids = next(iter(arguments.values()))
+    arguments.update(
+        inputs.besides_ids(model, ids, [prompt.medium] * len(ids) if prompt.medium else [])
+    )
+    if "input_ids" in arguments and takes(model, "attention_mask"):
+        arguments["attention_mask"] = torch.ones_like(ids)
+    if takes(model, "logits_to_keep"):
+        arguments["logits_to_keep"] = count
     with torch.no_grad():
-        output = loaded.model(input_ids=ids, use_cache=False, return_dict=True, **arguments)
+        output = model(use_cache=False, return_dict=True, **arguments)
     return on_host(output.logits[:, -count:])
 
 
-def _in_one_pass(loaded: LoadedModel, prompt: list[int], tokens: list[int]) -> torch.Tensor:
-    return last_scores(loaded, [prompt + tokens[:-1]], len(tokens))[0]
+def in_one_pass(loaded: LoadedModel, prompt: Prompt, tokens: list[int]) -> torch.Tensor:
+    return last_scores(loaded, prompt, [tokens[:-1]], len(tokens))[0]
 
 
 def _prefix_by_prefix(
-    loaded: LoadedModel, prompt: list[int], tokens: list[int], steps: int
+    loaded: LoadedModel, prompt: Prompt, tokens: list[int], steps: int
 ) -> tuple[list[int], torch.Tensor]:
     """Follows `tokens`, and past their end the best token, for `steps` steps."""
     tokens, scores = list(tokens), []
     for step in range(steps):
         progress(f"one pass for each prefix, {step + 1} of {steps}")
-        scores.append(last_scores(loaded, [prompt + tokens[:step]], 1)[0, 0])
+        scores.append(last_scores(loaded, prompt, [tokens[:step]], 1)[0, 0])
         if step == len(tokens):
             tokens.append(int(scores[-1].argmax()))
     return tokens, torch.stack(scores)
 
 
-def _agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
+def agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
     """Whether two fp32 computations differ by no more than the oracle's floor at any step."""
     if scores.shape != others.shape:
         return False
@@ -87,7 +110,7 @@ def _agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
 def true_path(
     loaded: LoadedModel,
     name: str,
-    prompt: list[int],
+    prompt: Prompt,
     tokens: list[int],
     stepwise: list[torch.Tensor],
     greedy_steps: int = 0,
@@ -99,19 +122,19 @@ def true_path(
     `greedy_steps`, that also chooses the tokens anew.
     """
     routing = None
-    in_one_pass = cache_agrees = False
+    is_one_pass = cache_agrees = False
     if tokens:
-        with recording_routing(loaded, len(prompt) + len(tokens) - 1) as routing:
-            scores = _in_one_pass(loaded, prompt, tokens)
+        with recording_routing(loaded, len(prompt.ids) + len(tokens) - 1) as routing:
+            scores = in_one_pass(loaded, prompt, tokens)
         decoded = torch.stack(stepwise)
-        in_one_pass = cache_agrees = _agree(scores, decoded)
-    if not in_one_pass:
+        is_one_pass = cache_agrees = agree(scores, decoded)
+    if not is_one_pass:
         steps = greedy_steps or len(tokens)
         chosen, scores = _prefix_by_prefix(loaded, prompt, [] if greedy_steps else tokens, steps)
-        cache_agrees = chosen == tokens and _agree(scores, decoded)
+        cache_agrees = chosen == tokens and agree(scores, decoded)
         tokens = chosen
-        with recording_routing(loaded, len(prompt) + steps - 1) as routing:
-            _in_one_pass(loaded, prompt, tokens)
+        with recording_routing(loaded, len(prompt.ids) + steps - 1) as routing:
+            in_one_pass(loaded, prompt, tokens)
     watched = top_tokens(scores)
     trace = summarise(scores, watched)
     if trace.invalid.any() or not np.isfinite(trace.logits).all():
@@ -123,13 +146,14 @@ def true_path(
         )
     return TruePath(
         name=name,
-        prompt=prompt,
+        prompt=prompt.ids,
+        medium=prompt.medium,
         tokens=tokens,
         watched=watched,
         trace=trace,
         routing_margins=None if routing is None else smallest_margins(routing, len(tokens)),
         routing=routing,
-        in_one_pass=in_one_pass,
+        in_one_pass=is_one_pass,
         cache_agrees=cache_agrees,
     )
 
@@ -149,14 +173,15 @@ class _Proposer(Recorder):
         return scores
 
 
-def greedy_path(loaded: LoadedModel, name: str, prompt: list[int], steps: int) -> TruePath:
-    with room_for(loaded, len(prompt) + steps):
+def greedy_path(loaded: LoadedModel, name: str, prompt: Prompt, steps: int) -> TruePath:
+    ids, medium = prompt
+    with room_for(loaded, len(ids) + steps):
         progress(name)
         recorder = _Proposer(name, steps)
         try:
             with ignoring_eos(loaded):
-                output = call_generate(loaded, [prompt], recorder, max_new_tokens=steps)
-            tokens = output[0, len(prompt) :].tolist()
+                output = call_generate(loaded, [ids], recorder, [medium], max_new_tokens=steps)
+            tokens = output[0, len(ids) :].tolist()
         except Exception:  # cached decoding only proposes the tokens: the truth stands without it
             traceback.print_exc()
             tokens = []
@@ -165,24 +190,32 @@ def greedy_path(loaded: LoadedModel, name: str, prompt: list[int], steps: int) -
         return true_path(loaded, name, prompt, tokens, recorder.row(0), greedy_steps=steps)
 
 
-def greedy_paths(loaded: LoadedModel, prompts: dict[str, list[int]], steps: int) -> list[TruePath]:
-    require_room(loaded, max(map(len, prompts.values()), default=0) + steps)
+def greedy_paths(loaded: LoadedModel, prompts: dict[str, Prompt], steps: int) -> list[TruePath]:
+    require_room(loaded, max((len(each.ids) for each in prompts.values()), default=0) + steps)
     return for_each(loaded, lambda own, name: greedy_path(own, name, prompts[name], steps), prompts)
 
 
-def true_continuations(loaded: LoadedModel, prompts: dict[str, str], steps: int) -> Continuations:
-    encoded = {f"prompt '{name}'": encode(loaded, text, steps) for name, text in prompts.items()}
-    paths = greedy_paths(loaded, encoded, steps)
+def true_continuations(
+    loaded: LoadedModel, prompts: dict[str, str], steps: int, medium: Medium | None = None
+) -> Continuations:
+    named = {f"prompt '{k}'": prompt_of(loaded, text, steps, medium) for k, text in prompts.items()}
+    paths = greedy_paths(loaded, named, steps)
     return Continuations(paths=paths, eos=loaded.eos_ids, rope_switch=rope_switch(loaded))
 
 
 def true_after(loaded: LoadedModel, prompts: dict[str, list[int]], steps: int) -> Truth:
-    return Truth(paths=greedy_paths(loaded, prompts, steps))
+    return Truth(greedy_paths(loaded, {name: Prompt(ids) for name, ids in prompts.items()}, steps))
+
+
+def why_no_plain_text(loaded: LoadedModel) -> str | None:
+    """For the checks that feed a decoder text of their own length."""
+    kind = loaded.inputs.kind
+    return f"the check is for decoder-only models, not {kind} ones" if kind.has_encoder else None
 
 
 def complete(loaded: LoadedModel, text: str, max_new_tokens: int) -> str:
-    prompt = encode(loaded, text, max_new_tokens)
-    sequence = generate(loaded, prompt, max_new_tokens=max_new_tokens)
+    prompt, medium = prompt_of(loaded, text, max_new_tokens)
+    sequence = generate(loaded, prompt, max_new_tokens, medium=medium)
     return text_after(loaded.tokenizer, prompt, sequence[len(prompt) :])
 
 
@@ -197,11 +230,11 @@ def control(loaded: LoadedModel, paths: list[TruePath], kv_cache: str | None = N
 
 
 def _control_along(loaded: LoadedModel, path: TruePath) -> Trace:
-    prompt, tokens = path.prompt, path.tokens
-    with room_for(loaded, len(prompt) + len(tokens)), approximating(loaded):
+    prompt, tokens = Prompt(path.prompt, path.medium), path.tokens
+    with room_for(loaded, len(prompt.ids) + len(tokens)), approximating(loaded):
         progress(path.name)
         if path.in_one_pass:
-            scores = _in_one_pass(loaded, prompt, tokens)
+            scores = in_one_pass(loaded, prompt, tokens)
         else:
             _, scores = _prefix_by_prefix(loaded, prompt, tokens, len(tokens))
     return summarise(scores, path.watched)

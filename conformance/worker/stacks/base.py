@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import sys
 from dataclasses import replace
@@ -30,6 +31,8 @@ class Stack:
     shows_layers = True  # to forward hooks
     reports_missing = True  # weights, as it loads
     reports_placement = False  # through `fallbacks`, where it shows neither weights nor layers
+    loads_with_transformers = True  # so that it takes adapters, and models of every kind
+    has_its_model_already = False  # as a server has
     shares_torchs_cards = True  # its `xpu:1` is torch's `xpu:1`
 
     def __init__(self, device: str, options: Settings) -> None:
@@ -119,7 +122,12 @@ class Stack:
         return model
 
     def generate(self, model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
-        return model.generate(input_ids=input_ids, **arguments)
+        with self.computing():
+            return model.generate(input_ids=input_ids, **arguments)
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        """What each call of the model runs under."""
+        return contextlib.nullcontext()
 
     def synchronize(self, model: Any) -> None:
         """Wait for the device, so that an error falls to the step that caused it."""

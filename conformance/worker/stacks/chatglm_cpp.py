@@ -13,6 +13,7 @@ class Stack(base.Stack):
 
     packages = ()
     reports_placement = True
+    loads_with_transformers = False
 
     def engine(self, files: ModelFiles) -> Any:
         from ..engines.chatglm_cpp import Pipeline

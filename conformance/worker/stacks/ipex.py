@@ -93,10 +93,9 @@ class Stack(base.Stack):
             settings["lowp_mode"] = ipex.WoqLowpMode.INT8
         return ipex.get_weight_only_quant_qconfig_mapping(**settings)
 
-    def generate(self, model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
+    def computing(self) -> Any:
         is_half = self._optimized_for != torch.float32
-        with torch.autocast(self.kind, self._optimized_for if is_half else None, enabled=is_half):
-            return super().generate(model, input_ids, **arguments)
+        return torch.autocast(self.kind, self._optimized_for if is_half else None, enabled=is_half)
 
     def fallbacks(self, model: Any) -> list[str]:
         homes = (type(module).__module__ for module in model.modules())

@@ -14,6 +14,8 @@ class Stack(base.Stack):
     """The `openai` stack."""
 
     packages = ()
+    loads_with_transformers = False
+    has_its_model_already = True
 
     def why_absent(self) -> str | None:
         try:

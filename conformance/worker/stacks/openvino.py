@@ -21,7 +21,7 @@ class Stack(base.Stack):
     """The `openvino` stack."""
 
     packages = ("openvino", "nncf", "optimum")
-    shows_weights = shows_layers = False
+    shows_weights = shows_layers = loads_with_transformers = False
     reports_placement = True
     shares_torchs_cards = False  # it counts an integrated GPU, which torch leaves out
 

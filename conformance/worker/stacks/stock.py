@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -28,6 +29,14 @@ def uncompiled() -> list[str]:
     return ["torch.compile captured no graph, so the model ran eagerly."]
 
 
+def _quantised_cache(config: Any, rounding: str) -> Settings:
+    """A scale for each head and token, with only the newest token left in float."""
+    text = config.get_text_config()
+    head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    groups = {"axis_key": 1, "axis_value": 1, "q_group_size": head, "residual_length": 1}
+    return {"backend": "hqq", "nbits": int(rounding[len("int") :]), **groups}
+
+
 class Stack(base.Stack):
     """The `torch` stack."""
 
@@ -50,6 +59,9 @@ class Stack(base.Stack):
     def with_options(self, model: Any) -> Any:
         if self.options.get("static_cache"):
             model.generation_config.cache_implementation = "static"
+        if rounding := self.options.get("quantized_cache"):
+            model.generation_config.cache_implementation = "quantized"
+            model.generation_config.cache_config = _quantised_cache(model.config, rounding)
         if self.options.get("compile"):
             compile_forward(model, self.options["compile_backend"] or self.backend.compiler)
         return model
@@ -58,11 +70,13 @@ class Stack(base.Stack):
         """A step between moving the model and compiling it."""
         return model
 
-    def generate(self, model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
-        if not self.options.get("autocast") or self.compute not in ("bf16", "fp16"):
-            return super().generate(model, input_ids, **arguments)
-        with torch.autocast(self.kind, DTYPES[self.compute]):
-            return super().generate(model, input_ids, **arguments)
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        if self.options.get("autocast") and self.compute in ("bf16", "fp16"):
+            return torch.autocast(self.kind, DTYPES[self.compute])
+        return super().computing()
+
+    def kv_cache(self, model: Any) -> str | None:
+        return self.options.get("quantized_cache")
 
     def fallbacks(self, model: Any) -> list[str]:
         found = uncompiled() if self.options.get("compile") else []

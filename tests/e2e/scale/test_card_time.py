@@ -77,6 +77,6 @@ def test_a_quantised_cells_card_is_free_while_another_host_streams_its_reference
 
 @pytest.mark.slow
 def test_a_quantiser_that_draws_at_random_keeps_its_card_and_gets_its_own_reference(tmp_path):
-    done, seen = quantised_on_a_card(tmp_path, "random", draws=1)
+    done, seen = quantised_on_a_card(tmp_path, "fickle", draws=1)
     assert done.not_passed() == []
     assert seen == {"free", "held"}

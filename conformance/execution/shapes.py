@@ -1,0 +1,84 @@
+"""Try a cell at many shapes, and name all that fail."""
+
+from dataclasses import replace
+from itertools import cycle, islice
+
+from conformance.execution.cell import Cell
+from conformance.oracle.forced import judge_forced
+from conformance.oracle.trace import Expected, Finding, worst
+from conformance.results.case import Stage, Verdict
+from conformance.results.outcome import Outcome
+from conformance.worker.protocol import Evidence, Generate
+
+_LENGTH, _BATCH = "prompt length", "batch size"
+
+
+class ShapeTrials:
+    """Goes on after a wrong number, since the pattern of failures points to the kernel."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+        self._findings: list[Finding] = []
+        self._tried: set[tuple[str, int]] = set()
+        self._failed: dict[tuple[str, int], str] = {}  # with the occasion of its first failure
+
+    def prompt(self, path: Expected, when: str = "") -> None:
+        self._try([path], (_LENGTH, len(path.prompt)), when)
+
+    def batch(self, rows: list[Expected], size: int, when: str = "") -> None:
+        self._try(list(islice(cycle(rows), size)), (_BATCH, size), when)
+
+    def unjudged(self, path: Expected, length: int) -> None:
+        """A call that has no single right answer, and may leave something behind."""
+        self._cell.ask(Generate(list(islice(cycle(path.prompt), length)), 2))
+
+    def conclude(self) -> None:
+        """Raises an Outcome if any shape failed."""
+        findings = self._findings
+        if self._failed:
+            first = worst(findings)
+            findings = [replace(first, problem=f"{self._failures()} {first.problem}")]
+        elif self._cell.state.is_coarse or any(each.evidence for each in findings):
+            findings = _as_one(findings)
+        self._cell.judge(*findings, evidence=Evidence.LOGITS)
+
+    def _try(self, rows: list[Expected], shape: tuple[str, int], when: str) -> None:
+        name = f"{shape[0]} {shape[1]}" + (f", {when}" if when else "")
+        try:
+            answers = self._cell.force(*rows)
+        except Outcome as outcome:
+            if outcome.verdict is Verdict.SKIP and self._tried:  # no text gives these tokens
+                return
+            if outcome.verdict is not Verdict.FAIL or outcome.stage is not Stage.GENERATE:
+                raise
+            earlier = f" {self._failures()}" if self._failed else ""
+            raise replace(outcome, message=f"At {name}: {outcome.message}{earlier}") from None
+        self._tried.add(shape)
+        for row, (path, answer) in enumerate(zip(rows, answers, strict=True), 1):
+            label = f"row {row} at {name}" if len(rows) > 1 else name
+            self._findings.append(finding := judge_forced(replace(path, name=label), answer))
+            if finding.problem:
+                self._failed.setdefault(shape, when)
+
+    def _failures(self) -> str:
+        parts = []
+        for kind in (_LENGTH, _BATCH):
+            sizes = [
+                f"{size} ({when})" if when else str(size)
+                for (of, size), when in sorted(self._failed.items())
+                if of == kind
+            ]
+            if len(sizes) == sum(of == kind for of, _ in self._tried) > 1:
+                parts.append(f"every {kind}")
+            elif sizes:
+                parts.append(f"{kind} {', '.join(sizes)}")
+        return f"Wrong at {' and at '.join(parts)}."
+
+
+def _as_one(findings: list[Finding]) -> list[Finding]:
+    """Weak evidence may show nothing in one shape's few steps, so its share is counted over all."""
+    parts = [each.judged for each in findings if each.judged]
+    count, due = sum(each.count for each in parts), sum(each.due for each in parts)
+    least = min(parts, key=lambda each: each.count)
+    total = Finding(judged=replace(least, subject="the shapes", count=count, due=due))
+    return [total, *(replace(each, judged=None) for each in findings)]
