@@ -19,6 +19,7 @@ from conformance.supervisor.errors import WorkerError
 from conformance.worker.protocol import Cause, RunScript, Settings, fp32_floor
 
 _OWN_SCRIPTS = ("sample", "beam")  # checks that see what forced decoding does not
+_WITHOUT_SCRIPTS = ("vllm", "onnxruntime", "mlx")
 _RAISED = re.compile(r" raised (\w+)")
 _SCORES = re.compile(r"^No exception. Scores: ([-+\d.e, \[\]]*)$", re.M)
 
@@ -44,6 +45,8 @@ class Scripts:
         """The script and a remark on it; or None, and why."""
         cell, failure = self._cell, found.failure
         assert failure is not None
+        if cell.plan.target.stack in _WITHOUT_SCRIPTS:
+            return None, f"none is written for the {cell.plan.target.stack} stack."
         has_raised = _RAISED.search(failure.message) or failure.cause in (Cause.CRASH, Cause.HANG)
         is_own = check in _OWN_SCRIPTS and failure.stage is Stage.COMPARE and not found.wrong
         if not (found.wrong or is_own or (has_raised and failure.stage is not Stage.TOKENIZE)):

@@ -110,6 +110,28 @@ class OpenaiOptions(Options):
     api_key: Annotated[str, AfterValidator(_header_value)] | None = None
 
 
+class VllmOptions(Options):
+    """The options of the `vllm` stack."""
+
+    engine: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _leaves_the_cell_alone(self) -> "VllmOptions":
+        if taken := self.engine.keys() & {"model", "dtype", "trust_remote_code"}:
+            raise ValueError(f"`engine.{min(taken)}` is set by the cell; remove it.")
+        return self
+
+    def variables(self, kind: str) -> dict[str, str]:
+        return {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+
+
+class OnnxOptions(Options):
+    """The options of the `onnxruntime` stack."""
+
+    provider: Text | None = None
+    provider_options: dict[str, JsonValue] = {}
+
+
 class OwnOptions(Options):
     """The options of a lab's own stack, which may have any keys."""
 
@@ -129,6 +151,7 @@ class StackDeclaration:
     tensor_parallel: bool = False
     reuses_worker: bool = False  # vendor stacks patch classes for the model that they are given
     cannot: dict[str, str] = field(default_factory=dict)  # checks, with the reason
+    can: tuple[str, ...] = ()  # checks that it takes although it is an engine
     is_remote: bool = False  # its cards are not ours to lease
     is_server: bool = False  # it batches the requests that it is given
     is_engine: bool = False  # it holds no torch model
@@ -140,7 +163,9 @@ class StackDeclaration:
     def inapplicable(self) -> dict[str, str]:
         """The checks that do not apply, and why."""
         reasons = {name: check.not_on_engines for name, check in CHECKS.items() if self.is_engine}
-        return {name: why for name, why in reasons.items() if why} | self.cannot
+        return {
+            name: why for name, why in reasons.items() if why and name not in self.can
+        } | self.cannot
 
 
 _INTEGERS = ("int8", "int4")
@@ -228,6 +253,33 @@ STACKS = {
         is_server=True,
         is_engine=True,
         when_absent="Start the server, or correct `options.url`.",
+    ),
+    "vllm": StackDeclaration(
+        VllmOptions,
+        dtypes=("bf16",),
+        other_dtypes=("fp32", "fp16", "native"),
+        is_server=True,
+        is_engine=True,
+        modules=("vllm", "vllm_gaudi"),
+        when_absent="Install vLLM's build, or its plugin, for this device.",
+    ),
+    "onnxruntime": StackDeclaration(
+        OnnxOptions,
+        dtypes=("fp32",),
+        other_dtypes=("fp16",),
+        cannot=_OWN_CACHE,
+        package="optimum-onnx",
+        modules=("optimum", "onnxruntime"),
+        when_absent="Install the build of onnxruntime that has this provider.",
+    ),
+    "mlx": StackDeclaration(
+        kinds=("mps", "cpu"),
+        other_dtypes=(*_INTEGERS, "native"),
+        tunes={"group_size": (32, 64, 128), "compute": ()},
+        is_engine=True,
+        can=("weights",),
+        package="mlx-lm",
+        modules=("mlx", "mlx_lm"),
     ),
     "chatglm-cpp": StackDeclaration(
         kinds=("cpu",),

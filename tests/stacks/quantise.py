@@ -41,5 +41,6 @@ else:
     more = {"desc_act": True, "sym": False} if scheme == "reordered" else more
     tokenizer.save_pretrained(source)
     model = GPTQModel.load(source, QuantizeConfig(bits=4, group_size=64, device="cpu", **more))
-    model.quantize(calibration, tokenizer=tokenizer, batch_size=4)
+    backend = "torch_awq" if scheme == "awq" else "torch"
+    model.quantize(calibration, tokenizer=tokenizer, batch_size=4, backend=backend)
     model.save(destination)

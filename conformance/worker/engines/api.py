@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import contextlib
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..protocol import Messages
+from ..protocol import Messages, Settings
 from .http import Client, unusable
-from .logprobs import Top, top_of
+from .logprobs import Top, tops_of
 
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _GIVEN_UP = ("abort", "error", "content_filter")
@@ -21,8 +22,12 @@ class Reply:
     stopped: bool  # by itself, and not for its budget
     prompt_length: int  # 0 if the server does not tell
     has_thoughts: bool = False  # which the server took out of `text`
-    top: Top = field(default_factory=list)
+    tops: list[Top] = field(default_factory=list)  # by step
     is_ollama: bool = False
+
+    @property
+    def top(self) -> Top:
+        return self.tops[0] if self.tops else []
 
 
 class Api:
@@ -39,12 +44,33 @@ class Api:
     def chat(self, messages: Messages, steps: int) -> Reply:
         return self._ask("/chat/completions", steps, messages=messages)
 
+    def streamed(self, prompt: str | list[int], steps: int, **more: Any) -> Reply:
+        """A completion that comes as events, put together again."""
+        events = self.client.events(
+            "/completions", self._body(steps, prompt=prompt, stream=True, **more)
+        )
+        parts = [self._read("/completions", each) for each in events if each.get("choices") != []]
+        if not parts:
+            raise unusable("to /completions holds no event")
+        text, tops = "".join(p.text for p in parts), [top for p in parts for top in p.tops]
+        return replace(parts[-1], text=text, tops=tops)
+
+    def cancel(self, prompt: str | list[int], steps: int) -> None:
+        """Hang up on a completion after its first event."""
+        events = self.client.events("/completions", self._body(steps, prompt=prompt, stream=True))
+        with contextlib.closing(events):
+            next(events, None)
+
+    def _body(self, steps: int, **body: Any) -> Settings:
+        return {"model": self.model, "stream": False, "max_tokens": steps, **self.settings, **body}
+
     def _ask(self, route: str, steps: int, **body: Any) -> Reply:
-        usual = {"model": self.model, "stream": False, "max_tokens": steps, **self.settings}
-        reply = self.client.ask(route, {**usual, **body})
+        return self._read(route, self.client.ask(route, self._body(steps, **body)))
+
+    def _read(self, route: str, reply: Settings) -> Reply:
         try:
             choice = reply["choices"][0]
-            message = choice["message"] if "messages" in body else {"content": choice["text"]}
+            message = choice["message"] if "chat" in route else {"content": choice["text"]}
             thoughts = any(map(message.get, _THOUGHTS))
             text = message.get("content") if thoughts else message["content"]
             length = int((reply.get("usage") or {}).get("prompt_tokens") or 0)
@@ -54,7 +80,7 @@ class Api:
             raise unusable(f"to {route} was broken off ({reason})")
         is_ollama = reply.get("system_fingerprint") == "fp_ollama"
         return Reply(
-            str(text or ""), reason != "length", length, thoughts, top_of(choice), is_ollama
+            str(text or ""), reason != "length", length, thoughts, tops_of(choice), is_ollama
         )
 
 

@@ -26,6 +26,8 @@ from ..protocol import (
     Scheme,
     Trace,
 )
+from ..quantisation.matrices import declared_rounding
+from ..runtime.host import config_of, stored_dtype
 from ..stacks.base import Stack
 
 _GGML_BLOCK = 32
@@ -55,7 +57,7 @@ class Engine:
         return as_list(named) + as_list(self.tokenizer.eos_token_id)
 
     def report(self) -> LoadReport:
-        return LoadReport()
+        return LoadReport(takes_batches=False)
 
     def spell(self, sequences: list[list[int]]) -> list[str]:
         return spell(self, sequences)
@@ -80,27 +82,42 @@ class Engine:
     def fallbacks(self) -> list[str]:
         return []
 
+    @property
+    def computes_in(self) -> str:
+        """The float dtype of a quantised cell."""
+        stored = stored_dtype(self.files) if self.stack.dtype == "native" else None
+        return str(self.stack.wanted.get("compute") or stored or "fp16")
+
+    def scheme(self) -> Scheme | None:
+        """The checkpoint's own, or else ggml's, unless the matrix declares another."""
+        stack, wanted = self.stack, self.stack.wanted
+        if stack.dtype in DTYPES:
+            return None
+        if stack.dtype == "native":
+            if not (config := config_of(self.files)).get("quantization_config"):
+                return None
+            weights, inputs = declared_rounding(config)
+            return Scheme(*weights, inputs, self.computes_in, None, head=False)
+        rounds_inputs = wanted.get("activations", "int8") == "int8"
+        return Scheme(
+            format=stack.dtype,
+            group_size=wanted.get("group_size", _GGML_BLOCK),
+            symmetric=wanted.get("symmetric", True),
+            activations=Rounding("int8", _GGML_BLOCK) if rounds_inputs else None,
+            compute=self.computes_in,
+            kv_cache=wanted.get("kv_cache"),
+            head=True,
+        )
+
     def observe_placement(self) -> Placement:
-        stack, scheme = self.stack, None
-        if stack.dtype not in DTYPES:  # ggml's scheme, unless the matrix declares another
-            wanted = stack.wanted
-            rounds_inputs = wanted.get("activations", "int8") == "int8"
-            scheme = Scheme(
-                format=stack.dtype,
-                group_size=wanted.get("group_size", _GGML_BLOCK),
-                symmetric=wanted.get("symmetric", True),
-                activations=Rounding("int8", _GGML_BLOCK) if rounds_inputs else None,
-                compute=wanted.get("compute", "fp16"),
-                kv_cache=wanted.get("kv_cache"),
-                head=True,
-            )
+        stack = self.stack
         return Placement(
             fallbacks=self.fallbacks(),
             device=stack.device,
             weights=None,
             weights_dtype=stack.dtype,
             outputs=None,
-            scheme=scheme,
+            scheme=self.scheme(),
             is_reported=stack.reports_placement,
         )
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import json
 import socket
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Generator, Iterator
+from typing import Any
 
 from ..protocol import Blame, Cause, Refusal, Settings
 from ..runtime import channel
@@ -46,10 +49,26 @@ class Client:
         return Client(self._url.removesuffix(ending), self._api_key)
 
     def ask(self, route: str, body: Settings | None = None) -> Settings:
+        with self._naming_failures(route), self._open(route, body) as response:
+            return _object(response.read(_LARGEST_REPLY), route)
+
+    def events(self, route: str, body: Settings) -> Generator[Settings, None, None]:
+        """Server-sent ones. Closing the generator hangs up."""
+        with self._naming_failures(route), self._open(route, body) as response:
+            while (line := response.readline(_LARGEST_REPLY)) and line.strip() != b"data: [DONE]":
+                if line.startswith(b"data:"):
+                    yield _object(line[len("data:") :], route)
+
+    def _open(self, route: str, body: Settings | None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._url + route, data)
+        request.add_header("Content-Type", "application/json")
+        if self._api_key:  # which must not follow a redirect to another host
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         for attempt in range(1, _TRIES + 1):
-            channel.progress(f"asking {route}")
+            channel.progress("")
             try:
-                return self._once(route, body)
+                return urllib.request.urlopen(request, timeout=_patience())
             except urllib.error.HTTPError as error:
                 if error.code not in (429, 503) or attempt == _TRIES:
                     raise _named(error, route) from None
@@ -58,32 +77,33 @@ class Client:
                 time.sleep(min(wait, _LONGEST_WAIT, channel.timeout / 2))
         raise AssertionError("unreachable")
 
-    def _once(self, route: str, body: Settings | None) -> Settings:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + route, data)
-        request.add_header("Content-Type", "application/json")
-        if self._api_key:  # which must not follow a redirect to another host
-            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
-        patience = 0.9 * channel.timeout  # time out before the supervisor, to blame the server
+    @contextlib.contextmanager
+    def _naming_failures(self, route: str) -> Iterator[None]:
         try:
-            with urllib.request.urlopen(request, timeout=patience) as response:
-                reply = json.loads(response.read(_LARGEST_REPLY))
-        except urllib.error.HTTPError:
-            raise
-        except ValueError:
-            raise unusable(f"to {route} is not JSON") from None
+            yield
         except (OSError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
             if isinstance(reason, socket.timeout):
-                raise TimeoutError(f"the server gave no answer in {patience:.3g} s") from None
+                raise TimeoutError(f"the server gave no answer in {_patience():.3g} s") from None
             if isinstance(error, urllib.error.URLError):
                 raise Refusal(
                     f"No server answers at `url` ({reason}).", Cause.UNREACHABLE
                 ) from None
             raise ServerError(f"the server hung up on {route} ({reason})") from None
-        if not isinstance(reply, dict):
-            raise unusable(f"to {route} is not a JSON object")
-        return reply
+
+
+def _patience() -> float:
+    return 0.9 * channel.timeout  # time out before the supervisor, to blame the server
+
+
+def _object(text: bytes, route: str) -> Settings:
+    try:
+        reply = json.loads(text)
+    except ValueError:
+        raise unusable(f"to {route} is not JSON") from None
+    if not isinstance(reply, dict):
+        raise unusable(f"to {route} is not a JSON object")
+    return reply
 
 
 def _named(error: urllib.error.HTTPError, route: str) -> Exception:

@@ -18,20 +18,29 @@ _IMPOSSIBLE = -9999.0  # JSON has no -inf: vLLM writes this, and llama.cpp the l
 Top = list[tuple["int | str", float]]  # a token's id or its spelling; in the server's order
 
 
-def top_of(choice: Settings) -> Top:
-    """Empty where the server gave none. A token that it calls impossible is left out."""
+def tops_of(choice: Settings) -> list[Top]:
+    """One for each step that the server shows. A token that it calls impossible is left out."""
     given = choice.get("logprobs") or {}
     try:
         if given.get("content"):  # the shape of the chat API, which llama.cpp uses throughout
-            entries = given["content"][0]["top_logprobs"]
-            pairs = [(each.get("id", each.get("token")), each["logprob"]) for each in entries]
+            steps = [
+                [
+                    (each.get("id", each.get("token")), each["logprob"])
+                    for each in step["top_logprobs"]
+                ]
+                for step in given["content"]
+            ]
         else:
-            pairs = list(given["top_logprobs"][0].items())
-        # A null is NaN or -inf. One NaN spoils a whole softmax, so beside numbers it is -inf.
-        null = math.nan if all(value is None for _, value in pairs) else -math.inf
-        top = [(_key(key), null if value is None else float(value)) for key, value in pairs]
+            steps = [list(step.items()) for step in given["top_logprobs"]]
+        return list(map(_top, steps))
     except (LookupError, TypeError, AttributeError, ValueError):
         return []
+
+
+def _top(pairs: list[tuple[Any, Any]]) -> Top:
+    # A null is NaN or -inf. One NaN spoils a whole softmax, so beside numbers it is -inf.
+    null = math.nan if all(value is None for _, value in pairs) else -math.inf
+    top = [(_key(key), null if value is None else float(value)) for key, value in pairs]
     return [(key, value) for key, value in top if not value <= _IMPOSSIBLE]
 
 
@@ -63,6 +72,15 @@ def scores_along(
         masked=np.zeros(len(tops), dtype=int),
     )
     return Observed(path.prompt, path.tokens, len(tops), trace, is_partial=True)
+
+
+def choice_in(engine: Engine, before: list[int], ranked: list[int], top: Top) -> int:
+    """The token that greedy decoding took; -1 if a tie or its spelling leaves that open."""
+    (key, best), (_, second) = sorted(top, key=lambda pair: -pair[1])[:2]
+    if not best > second or isinstance(key, int):
+        return key if isinstance(key, int) and best > second else -1
+    keys = _spellings(engine, before, ranked, top)
+    return -1 if key in _ambiguous(keys) or key not in keys else ranked[keys.index(key)]
 
 
 def _token(key: int | str, ranked: list[int], keys: list[Any]) -> int:

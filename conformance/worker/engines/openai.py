@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Callable
 
 from ..model.chat import conversation
 from ..model.tokenizing import reads_the_clock
@@ -19,6 +22,7 @@ from ..protocol import (
     ObservedChat,
     Refusal,
     ServerDialect,
+    Traffic,
 )
 from ..stacks.base import Stack
 from .abilities import abilities_of, neutral_api
@@ -26,8 +30,10 @@ from .alignment import aligned, token_spelt
 from .api import Api, OllamaApi, Reply
 from .base import Engine, choices, complaining
 from .http import Client, RequestRejected, unusable
-from .logprobs import scores_along
+from .logprobs import Top, choice_in, scores_along
+from .runs import Run, steps_along, with_another_ending
 
+_STEPS_A_REQUEST, _CANCELLED_STEPS = 8, 256
 _THOUGHT_TAG = re.compile(r"[<\[]/?(\w+:)?think[>\]]|<\|channel\|?>", re.IGNORECASE)
 
 
@@ -47,7 +53,7 @@ class Server(Engine):
         dialect = ServerDialect(
             self._api.settings, self._can.asking, isinstance(self._api, OllamaApi)
         )
-        return LoadReport(summary=summary, dialect=dialect)
+        return LoadReport(summary=summary, dialect=dialect, takes_batches=False)
 
     def complete(self, text: str, max_new_tokens: int) -> str:
         self._require_raw_prompts()
@@ -78,6 +84,59 @@ class Server(Engine):
     def follow(self, path: ForcedPath) -> Observed:
         reply = self._api.complete(self._as_prompt(path.prompt), len(path.tokens))
         return self._read(path, reply)
+
+    def force_in_traffic(self, paths: list[ForcedPath], traffic: Traffic) -> list[Observed]:
+        first = self._as_prompt(paths[0].prompt)
+        if traffic in (Traffic.STREAMED, Traffic.AFTER_CANCEL) and isinstance(self._api, OllamaApi):
+            raise Inapplicable("Ollama's own way of streaming is not read")
+        if traffic is Traffic.SAME_PREFIX:
+            other = (
+                first[:-9] + first[:20] if isinstance(first, str) else with_another_ending(first)
+            )
+            self._api.complete(other, 4)
+        elif traffic is Traffic.AFTER_CANCEL:
+            self._api.cancel(first, _CANCELLED_STEPS)
+        ask = self._api.streamed if traffic is Traffic.STREAMED else self._api.complete
+        if self._can.evidence != Evidence.LOGITS:
+            return self._in_words(paths, ask)
+        with ThreadPoolExecutor(len(paths)) as pool:
+            found = steps_along(paths, lambda runs: self._scored(runs, ask, pool))
+        width, asked = self._can.width, self._can.asking["logprobs"]
+        return [scores_along(self, *pair, width, asked) for pair in zip(paths, found)]
+
+    def _in_words(self, paths: list[ForcedPath], ask: Callable[..., Reply]) -> list[Observed]:
+        prompts: dict[int, str | list[int]] = {}
+        for at, path in enumerate(paths):
+            with contextlib.suppress(Inapplicable):  # no text gives its tokens
+                prompts[at] = self._as_prompt(path.prompt)
+        budgets = [len(paths[at].tokens) for at in prompts]
+        with ThreadPoolExecutor(len(paths)) as pool:
+            replies = list(pool.map(ask, prompts.values(), budgets))
+        return [self._read(paths[0], replies[0])]  # the others are too short to judge by their text
+
+    def _scored(
+        self, runs: list[Run], ask: Callable[..., Reply], pool: ThreadPoolExecutor
+    ) -> list[list[tuple[int, Top]]]:
+        """All requests are in flight at once. Only this thread uses the tokenizer."""
+        free = {key: value for key, value in self._can.asking.items() if key != "logit_bias"}
+
+        def tops(run: Run) -> list[Top]:
+            steps = min(run.steps, _STEPS_A_REQUEST)
+            found = ask(run.prompt, steps, **free).tops
+            if len(found) != steps:  # at an EOS, or inside a character, steps go missing
+                found = ask(run.prompt, 1, **self._can.asking).tops[:1]
+            if not found or min(map(len, found)) < self._can.width:
+                raise unusable(f"at step {run.start + 1} has too few log-probabilities")
+            return found
+
+        def chosen(run: Run, step: int, top: Top) -> int:
+            before = run.path.prompt + run.path.tokens[:step]
+            return choice_in(self, before, run.path.watched[step].tolist(), top)
+
+        return [
+            [(chosen(run, step, top), top) for step, top in enumerate(found, run.start)]
+            for run, found in zip(runs, list(pool.map(tops, runs)))
+        ]
 
     def force_chat(
         self,

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..protocol import ROW, Rounding
+from ..protocol import ROW, Rounding, Settings
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ def found_in(model: Any) -> list[Matrix]:
     matrices = []
     for name, module in model.named_modules():
         weight = getattr(module, "qweight", getattr(module, "weight", None))
+        if getattr(getattr(module, "quantization_scheme", None), "weights", None):
+            matrices.append(_of_checkpoint(name, module, model))  # which may be unpacked by now
+            continue
         if not isinstance(weight, torch.Tensor) or weight.ndim < 2:
             continue
         if type(weight).__module__.startswith("torchao"):
@@ -76,22 +79,34 @@ def _of_torchao(name: str, module: Any) -> Matrix:
 def _of_checkpoint(name: str, module: Any, model: Any) -> Matrix:
     """Such layers have no common shape, so the config says how they are rounded."""
     config = model.config.to_dict()
-    settings = config.get("quantization_config") or {}
-    method = str(settings.get("quant_method", "")).lower()
-    activations = None
-    if "fp8" in method:
-        rounding = Rounding("fp8")
-        activations = Rounding("fp8") if settings.get("activation_scheme") else None
-    elif settings.get("load_in_4bit"):
-        rounding = Rounding("int4", 64)
-    else:
-        bits = settings.get("bits") or config.get("quantization_bit") or 8
-        symmetric = settings.get("sym", not settings.get("zero_point"))
-        rounding = Rounding(f"int{bits}", settings.get("group_size") or ROW, bool(symmetric))
-        activations = Rounding("int8") if settings.get("load_in_8bit") else None
+    rounding, activations = declared_rounding(config)
+    method = str((config.get("quantization_config") or {}).get("quant_method", "")).lower()
     inputs = getattr(module, "in_features", None) or getattr(module, "infeatures", None)
     # AWQ moves scales between a matrix and the norm before it, so neither matches its parent's.
     if inputs is None or "awq" in method:
         return Matrix(name, rounding, None, activations)
     read = partial(read_layer, module, inputs, model.dtype, model.device)
     return Matrix(name, rounding, read, activations)
+
+
+def declared_rounding(config: Settings) -> tuple[Rounding, Rounding | None]:
+    """Of a quantised checkpoint's weights, and of its layers' inputs."""
+    settings = config.get("quantization_config") or {}
+    if groups := settings.get("config_groups"):  # compressed-tensors
+        group = next(iter(groups.values()))
+        inputs = group.get("input_activations")
+        return _of_compressed(group["weights"]), _of_compressed(inputs) if inputs else None
+    if "fp8" in str(settings.get("quant_method", "")).lower():
+        return Rounding("fp8"), Rounding("fp8") if settings.get("activation_scheme") else None
+    if settings.get("load_in_4bit"):
+        return Rounding("int4", 64), None
+    bits = settings.get("bits") or config.get("quantization_bit") or 8
+    symmetric = settings.get("sym", not settings.get("zero_point"))
+    rounding = Rounding(f"int{bits}", settings.get("group_size") or ROW, bool(symmetric))
+    return rounding, Rounding("int8") if settings.get("load_in_8bit") else None
+
+
+def _of_compressed(settings: Settings) -> Rounding:
+    is_float = "float" in str(settings["type"]).lower()
+    kind = "fp8" if is_float else f"int{settings['num_bits']}"
+    return Rounding(kind, settings.get("group_size") or ROW, bool(settings["symmetric"]))

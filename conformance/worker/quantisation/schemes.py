@@ -9,24 +9,35 @@ from collections import Counter
 from ..model.loading import LoadedModel
 from ..protocol import Blame, Cause, Floats, MatrixValues, Refusal, Scheme
 from ..runtime.channel import Countdown
+from .matrices import Matrix
 
 _BLOCK_ELEMENTS = 1 << 23
 
 
 def scheme_of(loaded: LoadedModel) -> Scheme | None:
-    """The scheme of most of its matrices; None for a float model."""
     if not loaded.quantised:
         return None
-    kinds = Counter((matrix.rounding, matrix.activations) for matrix in loaded.quantised)
+    stack, model = loaded.stack, loaded.model
+    compute = stack.computes_in(model)
+    return scheme_among(loaded.quantised, compute, stack.kv_cache(model), loaded.head)
+
+
+def scheme_among(
+    matrices: list[Matrix], compute: str, kv_cache: str | None, head: str
+) -> Scheme | None:
+    """The scheme of most of them; None for a float model."""
+    if not matrices:
+        return None
+    kinds = Counter((matrix.rounding, matrix.activations) for matrix in matrices)
     rounding, activations = kinds.most_common(1)[0][0]
     return Scheme(
         **rounding._asdict(),
         activations=activations,
-        compute=loaded.stack.computes_in(loaded.model),
-        kv_cache=loaded.stack.kv_cache(loaded.model),
-        head=any(matrix.name == loaded.head for matrix in loaded.quantised),
-        matrices=len(loaded.quantised),
-        readable=all(matrix.read for matrix in loaded.quantised),
+        compute=compute,
+        kv_cache=kv_cache,
+        head=any(matrix.name == head for matrix in matrices),
+        matrices=len(matrices),
+        readable=all(matrix.read for matrix in matrices),
     )
 
 

@@ -1,0 +1,93 @@
+"""Write a quantised checkpoint's own weights in fp32, as a checkpoint for the reference."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ..model import damage
+from ..protocol import Cause, ModelFiles, Refusal, Settings
+from ..runtime.channel import Countdown
+from ..runtime.disk import require_disk
+from ..runtime.host import config_of
+from ..streaming.files import save_safetensors
+from .formats import READERS, Tensors, unknown
+from .matrices import declared_rounding
+
+_SHARD_BYTES = 256 << 20
+
+
+def dequantise(files: ModelFiles, destination: str) -> str:
+    done, source = Path(destination).expanduser(), Path(files.folder, files.load.get("subfolder", ""))
+    if not done.is_dir():
+        done.parent.mkdir(parents=True, exist_ok=True)
+        for left in done.parent.glob(f"draft-{done.name}-*"):  # by a run that was killed
+            shutil.rmtree(left, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=f"draft-{done.name}-", dir=done.parent) as draft:
+            (folder := Path(draft, "model")).mkdir()
+            _write(config_of(files), damage.weight_files(source, files.load), folder)
+            for pattern in ("*.py", "generation_config.json", "preprocessor_config.json"):
+                for file in source.glob(pattern):
+                    shutil.copyfile(file, folder / file.name)
+            folder.rename(done)
+    os.utime(done)
+    return str(done)
+
+
+def _write(config: Settings, sources: list[Path], folder: Path) -> None:
+    weights, _ = declared_rounding(config)
+    settings = config.pop("quantization_config")
+    if (method := str(settings.get("quant_method", "bitsandbytes")).lower()) not in READERS:
+        raise unknown(method)
+    if fault := damage.fault_among(sources):
+        raise Refusal(fault, Cause.MODEL_UNAVAILABLE)
+    if not sources or sources[0].suffix != ".safetensors":
+        raise unknown(f"{method} into a file that is not safetensors")
+    growth = 8 if "4" in weights.format else 16 if "2" in weights.format else 4
+    size = growth * sum(file.stat().st_size for file in sources)
+    require_disk(folder, size, "The checkpoint's float copy", "CONFORMANCE_CACHE")
+    places: dict[str, str] = {}
+    for number, shard in enumerate(_in_shards(_float_tensors(sources, method, settings))):
+        save_safetensors(shard, folder / (name := f"part-{number}.safetensors"))
+        places.update(dict.fromkeys(shard, name))
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config.update(dtype="float32", torch_dtype="float32")
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _float_tensors(
+    sources: list[Path], method: str, settings: Settings
+) -> Iterator[tuple[str, torch.Tensor]]:
+    from safetensors import safe_open
+
+    opened = [safe_open(file, "pt") for file in sources]
+    holders = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+    read, marks = READERS[method]
+    modules = [n.removesuffix("." + mark) for n in holders for mark in marks if n.endswith("." + mark)]
+    countdown = Countdown("its matrices", len(modules))
+    for module in modules:
+        own = [name for name in holders if name.startswith(module + ".")]
+        tensors = {name[len(module) + 1 :]: holders.pop(name).get_tensor(name) for name in own}
+        yield f"{module}.weight", read(tensors, settings).contiguous()
+        if "bias" in tensors:
+            yield f"{module}.bias", tensors["bias"]
+        countdown.advance()
+    for name, file in holders.items():
+        yield name, file.get_tensor(name)
+
+
+def _in_shards(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:
+    shard: Tensors = {}
+    for name, tensor in tensors:
+        shard[name] = tensor
+        if sum(each.numel() * each.element_size() for each in shard.values()) > _SHARD_BYTES:
+            yield shard
+            shard = {}
+    yield from filter(None, [shard])
