@@ -29,6 +29,12 @@ FAULTS = {
     "wrong_in_long_prefill": ({}, {"long": ("mismatch", "a prompt of 552")}, []),
     "padding_attended": ({"dtype": "bf16"}, {"batch": ("mismatch", "pads")}, ["decode"]),
     "wrong_from_fifth_call": ({}, {"repeat": ("mismatch", "call 5 of 9")}, []),
+    "wrong_on_a_filled_cache": ({"dtype": "bf16"}, {"cache": ("mismatch", "times the")}, []),
+    "wrong_at_two_edges": (
+        {"dtype": "bf16"},
+        {"shapes": ("mismatch", "Wrong at prompt length 129 and at batch size 17.")},
+        [],
+    ),
     "sampler_slips": ({}, {"sample": ("mismatch", "outside the allowed set")}, []),
     "sampler_too_keen": ({}, {"sample": ("mismatch", "their distribution")}, []),
     "seed_ignored": ({}, {"sample": ("mismatch", "same seed")}, []),
@@ -47,6 +53,7 @@ FAULTS = {
     "leaks": ({}, {"soak": ("leak", "Host memory")}, []),
     "wrong_from_hundredth_call": ({}, {"soak": ("mismatch", "generation 98")}, []),
 }
+ON_TORCH = set(CHECKS) - {"concurrent"}  # whose faults are in test_openai.py
 TOP = f"checks = {list(CHECKS)}\nlengths = [512]\n"
 
 
@@ -63,7 +70,7 @@ def planted(tmp_path_factory):
 
 def test_every_check_has_a_fault():
     quantised = {check for check, _ in INT4_FAULTS.values()}
-    assert {check for _, red, _ in FAULTS.values() for check in red} | quantised == set(CHECKS)
+    assert {check for _, red, _ in FAULTS.values() for check in red} | quantised == ON_TORCH
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -75,6 +82,13 @@ def test_a_fault_turns_its_check_red(planted, fault):
         assert words in case["message"]
     for check in green:
         assert planted.not_passed(target=fault, check=check) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["wrong_on_a_filled_cache", "wrong_at_two_edges"])
+def test_no_other_check_sees_a_fault_of_caches_or_shapes(run, fault):
+    finished = run("lengths = [512]\n" + MINI + planted_target(fault, dtype="bf16"))
+    assert [check for _, _, check, _ in finished.not_passed()] == list(FAULTS[fault][1])
 
 
 def test_the_terminal_has_one_line_for_each_red_cell(planted):
@@ -92,7 +106,7 @@ def test_with_no_fault_every_check_is_green(run):
     healthy = run(TOP + MINI + others + CPU, "-m", "not soak or fp32")
     assert healthy.not_passed() == []
     assert healthy.status == 0
-    assert {case["check"] for case in healthy.cases} == set(CHECKS) - {"weights"}
+    assert {case["check"] for case in healthy.cases} == ON_TORCH - {"weights"}
     for case in healthy.select(check="decode"):
         assert 0 < case["tolerance_used"] <= 1
         assert (case["evidence"], case["stage"]) == ("logits", "compare")

@@ -98,7 +98,7 @@ def test_a_wide_miniature_keeps_its_sizes_and_has_a_token_for_every_id(tmp_path)
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert WIDE.items() <= model.config.to_dict().items() and not report["missing_keys"]
     assert (model.config.num_hidden_layers, model.dtype) == (2, torch.bfloat16)
-    experts = model.model.layers[1].mlp.experts.gate_up_proj.float()
+    experts = model.model.layers[1].mlp.experts.gate_up_proj.detach().float()
     assert float(experts[-1].std()) == pytest.approx(0.6 / 320**0.5, rel=0.05)
     assert not experts[0].equal(experts[1])
     assert AutoTokenizer.from_pretrained(f"{folder}/tokenizer").decode([2999]).strip().isalpha()

@@ -162,7 +162,7 @@ def test_a_capped_run_streams_and_still_finds_a_fault(run, tmp_path):
     assert done.not_passed(target="cpu") == []
     for check in ("decode", "layers"):
         assert done.case(target="decode_kernel_skewed", check=check)["cause"] == "mismatch"
-    assert "References: 8 computed, 0 from the store" in done.output
+    assert "References: 12 computed, 0 from the store" in done.output
 
 
 def test_too_little_memory_is_an_error_before_any_work(run, tmp_path):

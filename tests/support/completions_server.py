@@ -36,6 +36,7 @@ class Model:
         self.skewed.model.layers[1].mlp.down_proj.weight.data *= 1.5
 
     def answer(self, habits, route, body):
+        """A list of events, if the request streams."""
         if "strict" in habits and (unknown := body.keys() - OPENAI_FIELDS - {"repetition_penalty"}):
             raise Rejected(400, f"extra inputs are not permitted: {unknown}")
         if body.get("logprobs", 0) > 20 and "sglang" not in habits:
@@ -53,13 +54,18 @@ class Model:
         choice = {"text": text, "message": message(habits, text), "finish_reason": reason}
         if body.get("logprobs") and not habits & {"text-only", "no-logprobs"}:
             is_lost = "loses-logprobs" in habits and len(ids) > 20
-            top = self.top(habits, scores, 0 if is_lost else body["logprobs"])
-            choice["logprobs"] = {"top_logprobs": [top]}
-        return {
+            tops = [self.top(habits, step, 0 if is_lost else body["logprobs"]) for step in scores]
+            choice["logprobs"] = {"top_logprobs": tops}
+        reply = {
             "choices": [choice],
             "usage": None if "no-usage" in habits else {"prompt_tokens": len(ids)},
             "system_fingerprint": "fp_ollama" if "ollama" in habits else None,
         }
+        if not body.get("stream"):
+            return reply
+        tops = choice.pop("logprobs", {}).get("top_logprobs", [])
+        steps = [{"choices": [{"text": "", "logprobs": {"top_logprobs": [top]}}]} for top in tops]
+        return [*steps, reply]
 
     def answer_as_ollama(self, habits, body):
         if "gateway" in habits:
@@ -108,7 +114,7 @@ class Model:
         tokens = output.sequences[0, len(ids) :].tolist()
         text = "" if "mute" in habits else self.tokenizer.decode(tokens, skip_special_tokens=True)
         reason = "stop" if tokens[-1] == self.tokenizer.eos_token_id else "length"
-        return text, "abort" if "aborts" in habits else reason, output.logits[0][0]
+        return text, "abort" if "aborts" in habits else reason, torch.cat(output.logits)
 
     def top(self, habits, scores, count):
         top = scores.log_softmax(0).topk(count)
@@ -170,16 +176,40 @@ class Handler(BaseHTTPRequestHandler):
                 raise Rejected(500, "CUDA out of memory")
             if "slow" in habits:
                 time.sleep(60)
-            self.reply(200, self.server.model.answer(habits, route, body))
+            with self.in_traffic(habits, body) as habits:
+                self.reply(200, self.server.model.answer(habits, route, body))
         except Rejected as rejected:
             self.reply(rejected.args[0], {"error": {"message": rejected.args[1]}})
+
+    @contextlib.contextmanager
+    def in_traffic(self, habits, body):
+        """Adds `skewed` where a habit makes the answer depend on other requests."""
+        server, prompt = self.server, body.get("prompt", "")
+        server.waiting.append(self)
+        with server.turn:
+            before, server.last = server.last, body
+            earlier = before.get("prompt", "")
+            occasions = {
+                "mixes-rows": len(server.waiting) > 8,
+                "stale-prefix": before.get("max_tokens") == 4 and earlier[:8] == prompt[:8],
+                "streams-another": body.get("stream"),
+                "keeps-cancelled": before.get("stream") and before["max_tokens"] > 100,
+            }
+            try:
+                yield habits | {"skewed" for habit in habits if occasions.get(habit)}
+            finally:
+                server.waiting.remove(self)
 
     def reply(self, status, content):
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Retry-After", "0")
             self.end_headers()
-            self.wfile.write(json.dumps(content).encode())
+            if isinstance(content, list):
+                events = [*map(json.dumps, content), "[DONE]"]
+                self.wfile.write("".join(f"data: {each}\n\n" for each in events).encode())
+            else:
+                self.wfile.write(json.dumps(content).encode())
 
     def log_message(self, *_):
         pass
@@ -190,6 +220,8 @@ def serving(folder):
     """Yields a function from habits to the URL that has them."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.model, server.requests, server.hiccups = Model(folder), Counter(), set()
+    server.turn, server.waiting, server.last = threading.Lock(), [], {}
+    server.socket.listen(64)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield lambda habits: f"http://127.0.0.1:{server.server_port}/{habits}/v1"

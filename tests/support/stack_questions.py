@@ -35,6 +35,16 @@ def assert_healthy(run, dtype, target="healthy", model="mini", hides=()):
     return decode
 
 
+def assert_green(run, *passing, **cell):
+    """No case is red, and those checks are not skipped."""
+    cases = run.select(**cell)
+    assert [(c["check"], c["message"]) for c in cases if c["verdict"] not in ("pass", "skip")] == []
+    assert [c for c in passing if run.case(**cell, check=c)["verdict"] != "pass"] == []
+    decode = run.case(**cell, check="decode")
+    used = {c["check"]: round(c["tolerance_used"], 2) for c in cases if c["tolerance_used"]}
+    print(f"{decode['dtype']}: {decode['scheme']}, {decode['evidence']}; {used}")
+
+
 def assert_caught_at_int4(folder, stack, fault, model=MINI):
     check, words = INT4_FAULTS[fault]
     matrix = f'checks = ["{check}"]\n' + model

@@ -6,12 +6,14 @@ import contextlib
 from typing import Any
 
 import torch
+from transformers.modeling_outputs import BaseModelOutput
 
 from ..runtime.channel import Countdown
 from ..streaming.deferred import is_deferred, row_blocks
 
 _EMBEDDING_SIZE = 0.125
 _VECTOR_NOISE = 0.1
+_LOGIT_SPREAD = 2.0  # what such embeddings give at a width of 256
 # In a real model one expert is a small part of the whole. At full gain, in two layers, a routing
 # flip would change the logits beyond recognition.
 _EXPERT_GAIN = 0.6
@@ -63,7 +65,7 @@ def _break_echo(model: Any, generator: torch.Generator) -> None:
         if getattr(getattr(module, "weight", None), "ndim", None) == 1
     ]
     try:
-        model(input_ids=torch.tensor([[5, 6, 7, 8]]), use_cache=False)
+        logits = model(**_trial_inputs(model, generator), use_cache=False)[0]
     finally:
         for hook in hooks:
             hook.remove()
@@ -71,3 +73,13 @@ def _break_echo(model: Any, generator: torch.Generator) -> None:
     offset = 1 - gain.mean().round()  # some norms multiply by 1 + weight
     signs = torch.randint(2, gain.shape, generator=generator) * 2 - 1
     gain.copy_((gain + offset) * signs - offset)
+    if getattr(model.config, "is_encoder_decoder", False):
+        gain.mul_(_LOGIT_SPREAD / logits.std())  # T5 divides them by the root of its width
+
+
+def _trial_inputs(model: Any, generator: torch.Generator) -> dict[str, Any]:
+    ids = torch.tensor([[5, 6, 7, 8]])
+    if not getattr(model.config, "is_encoder_decoder", False):
+        return {"input_ids": ids}
+    encoded = torch.randn((1, 4, model.config.hidden_size), generator=generator)
+    return {"decoder_input_ids": ids, "encoder_outputs": BaseModelOutput(encoded)}

@@ -119,6 +119,31 @@ def wrong_in_long_prefill():
     skew_attention(lambda query, key: query.shape[-2] > 512)
 
 
+def wrong_on_a_filled_cache():
+    skew_attention(lambda query, key: 1 < query.shape[-2] < key.shape[-2])
+
+
+def wrong_at_two_edges():
+    skew_attention(lambda query, key: query.shape[-2] == 129 or len(query) == 17)
+
+
+def convolution_skewed():
+    """Only the encoders of images and audio have one."""
+    for name in ("conv1d", "conv2d", "conv3d"):
+        wraps(functional, name)(lambda original, x, *a, **k: original(x.flip(-1), *a, **k))
+
+
+def distances_doubled():
+    """Of T5's relative positions, only the encoder's pass through `abs`."""
+    wraps(torch, "abs")(lambda original, x: original(x) * (1 if x.is_floating_point() else 2))
+
+
+def low_rank_product_lost():
+    @wraps(functional, "linear")
+    def _(original, inputs, weight, *args):
+        return original(inputs, weight, *args) * (weight.shape[1] > 8)
+
+
 def padding_attended():
     @wraps(functional, "scaled_dot_product_attention")
     def _(original, query, key, value, attn_mask=None, **kwargs):
@@ -308,22 +333,39 @@ def scales_doubled():
         return original(model, *args)
 
 
-def position_off_by_one():
-    def shifted(inputs):
-        is_a_step = getattr(inputs.get("input_ids"), "shape", (0,))[-1] == 1
-        return {**inputs, "position_ids": inputs["position_ids"] + 1} if is_a_step else inputs
+def _shifted(inputs):
+    is_a_step = getattr(inputs.get("input_ids"), "shape", (0,))[-1] == 1
+    return {**inputs, "position_ids": inputs["position_ids"] + 1} if is_a_step else inputs
 
-    if importlib.util.find_spec("optimum"):
+
+def position_off_by_one():
+    if importlib.util.find_spec("openvino") and importlib.util.find_spec("optimum"):
         import openvino
 
         @wraps(openvino.InferRequest, "start_async")
         def _(original, request, inputs, **kwargs):
-            return original(request, shifted(inputs), **kwargs)
+            return original(request, _shifted(inputs), **kwargs)
 
     @wraps(torch.nn.Module, "__call__")
     def _(original, module, *args, **kwargs):
         is_outermost = "/generation/" in sys._getframe(2).f_code.co_filename
-        return original(module, *args, **(shifted(kwargs) if is_outermost else kwargs))
+        return original(module, *args, **(_shifted(kwargs) if is_outermost else kwargs))
+
+
+def onnx_position_off_by_one():
+    import onnxruntime
+
+    @wraps(onnxruntime.InferenceSession, "run")
+    def _(original, session, names, inputs, *args):
+        return original(session, names, _shifted(inputs), *args)
+
+
+def mlx_position_off_by_one():
+    import mlx.core as mx
+
+    @wraps(mx.fast, "rope")
+    def _(original, x, *args, offset, **kwargs):
+        return original(x, *args, offset=offset + (x.shape[-2] == 1), **kwargs)
 
 
 def in_one_module(change):

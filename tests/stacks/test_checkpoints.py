@@ -1,0 +1,38 @@
+"""Checkpoints that their real tools have quantised, judged with no float parent."""
+
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import model_table, small_checkpoint
+from tests.support.running import execute, planted_target
+from tests.support.stack_questions import assert_green, target
+
+TOOLS = {
+    "bitsandbytes": ("nf4-nested", "fp4", "int8"),
+    "llm-compressor": ("W4A16_ASYM", "W8A8", "FP8_DYNAMIC"),
+    "gptqmodel": ("plain", "reordered", "awq"),
+}
+
+
+@pytest.mark.parametrize("how", [f"{tool}:{each}" for tool in TOOLS for each in TOOLS[tool]])
+def test_it_is_green_and_red_with_a_fault(run, tmp_path, how):
+    parent = small_checkpoint(tmp_path / "parent", num_key_value_heads=2)
+    tokenizer = shutil.move(parent.tokenizer, tmp_path / "tokenizer")
+    files = replace(parent, folder=str(tmp_path / "quantised"), tokenizer=str(tokenizer))
+    script = Path(__file__).with_name("quantise.py")
+    made = execute([sys.executable, script, how, parent.folder, tokenizer, files.folder], tmp_path)
+    assert made.returncode == 0, made.stdout[-3000:]
+    shutil.rmtree(parent.folder)
+
+    matrix = 'checks = ["load", "placement", "decode", "generate", "chat"]\n' + model_table(files)
+    matrix += target("healthy", "torch", ["native"])
+    matrix += planted_target("position_off_by_one", dtype="native")
+    finished = run(matrix, "-k", "healthy or decode")
+    assert_green(finished, "decode", "generate", "chat", target="healthy")
+    case = finished.case(target="position_off_by_one")
+    assert (case["verdict"], case["cause"]) == ("fail", "mismatch"), case
+    print(f"{how}, with the fault: {case['tolerance_used']}")
