@@ -65,8 +65,8 @@ def llama_server(model):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command = [os.environ["LLAMA_SERVER"], "-m", model, "--port", str(port), "-c", "2048"]
-    command += ["--host", "127.0.0.1", "--threads", "1", "--parallel", "1"]
+    command = [os.environ["LLAMA_SERVER"], "-m", model, "--port", str(port), "-c", "4096"]
+    command += ["--host", "127.0.0.1", "--threads", "1", "--parallel", "4"]
     command += ["--repeat-penalty", "1.5"]  # a default that the suite has to turn off
     command += ["--flash-attn", "off"]  # it sums in fp16, which `long` finds: see docs/tested.md
     with model.with_suffix(".log").open("w") as log:
@@ -99,7 +99,7 @@ def served(tmp_path_factory):
 
 def test_healthy_f16_is_green(served):
     run, _ = served
-    for check in ("load", "decode", "generate", "chat", "long", "repeat"):
+    for check in ("load", "decode", "generate", "chat", "long", "repeat", "shapes", "concurrent"):
         assert run.not_passed(target="healthy", check=check) == []
         print(check, run.case(target="healthy", check=check)["tolerance_used"])
     assert run.case(target="healthy", check="decode")["evidence"] == "logits"

@@ -6,7 +6,7 @@ import pytest
 
 from conformance.matrix.names import DEFAULT_CHECKS
 from tests.support.environments import layered_python
-from tests.support.running import SUPPORT
+from tests.support.running import CPU, SUPPORT
 
 REMOTE = SUPPORT / "remote_model"
 GEMMA = 'architecture = "gemma2"\nconfig = { sliding_window = 8 }'
@@ -37,10 +37,37 @@ def test_the_bad_release_is_red_and_the_good_one_green(run, tmp_path, model, bad
     finished = run(matrix)
     print(finished.output)
     assert finished.header["targets"]["bad"]["versions"]["transformers"] == bad
-    assert finished.not_passed(target="good") == []
+    # Releases that old lack some ways of reusing a cache, or get them wrong: see the next test.
+    assert [each for each in finished.not_passed(target="good") if each[2] != "cache"] == []
     for dtype in ("fp32", "bf16"):
         case = finished.case(target="bad", dtype=dtype, check=check)
         assert (case["verdict"], case["cause"]) == ("fail", "mismatch")
+
+
+@pytest.mark.parametrize(
+    ("model", "bad", "words"),
+    [
+        ('architecture = "qwen3_next"', "5.5.4", "second turn"),
+        ('architecture = "llama"', "4.57.6", "chunks"),
+        ('architecture = "mistral"\nconfig.sliding_window = 8', "5.15.0", "cut back"),
+    ],
+)
+def test_a_release_that_spoils_a_reused_cache_is_red(run, tmp_path, model, bad, words):
+    python = layered_python(tmp_path / "bad", f"transformers=={bad}", hiding="kernels")
+    matrix = f'dtypes = ["fp32"]\nchecks = ["decode", "cache"]\n[models.subject]\n{model}\n{CPU}'
+    finished = run(f"{matrix}[targets.bad]\ndevice = 'cpu'\npython = '{python}'\n")
+    case = finished.case(target="bad", check="cache")
+    print(case["message"])
+    assert (case["verdict"], case["blame"]) == ("fail", "transformers"), case
+    assert words in case["message"]
+    assert len(finished.not_passed()) == 1
+
+
+def test_a_model_that_takes_no_mask_is_red_only_in_a_batch(run, tmp_path):
+    python = layered_python(tmp_path / "old", "transformers==4.43.4", hiding="kernels")
+    matrix = f'dtypes = ["fp32"]\nchecks = ["decode", "generate", "batch"]\n[models.m]\n{MAMBA}\n'
+    finished = run(f"{matrix}{CPU}python = '{python}'\n")
+    assert [check for _, _, check, _ in finished.not_passed()] == ["batch"]
 
 
 @pytest.mark.skipif(
@@ -59,4 +86,4 @@ def test_the_worker_runs_on_python_3_9_and_transformers_4_35(run):
     assert versions["python"].startswith("3.9.")
     assert versions["transformers"].startswith("4.35.")
     assert finished.not_passed() == []
-    assert {case["check"] for case in finished.cases} == set(DEFAULT_CHECKS) - {"weights"}
+    assert {case["check"] for case in finished.cases} == set(DEFAULT_CHECKS) - {"weights", "concurrent"}

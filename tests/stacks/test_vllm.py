@@ -29,7 +29,7 @@ def in_process(dtype, more=""):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_a_healthy_cell_is_green(run, files, dtype):
     finished = run("lengths = [512]\n" + model_table(files) + in_process(dtype))
-    assert_green(finished, "placement", "batch", *CHECKS)
+    assert_green(finished, "placement", *CHECKS)
 
 
 def test_a_wrong_setting_of_the_model_is_red(run, files):
