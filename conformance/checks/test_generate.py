@@ -23,6 +23,7 @@ def test_generate(conformance_cell: Cell) -> None:
         for path in paths:
             reply = cell.ask(Follow(path.request()), path.private)
             cell.judge(judge_choices(path, reply))
+        cell.record_speed()
         cell.passed(f"{len(paths)} replies follow the reference, and keep to their budget.")
         return
 
@@ -34,6 +35,7 @@ def test_generate(conformance_cell: Cell) -> None:
 
     replies = (judge_greedy(path, eos, partial(generate, path)) for path in paths)
     cell.judge(*replies, evidence=Evidence.TOKENS)
+    cell.record_speed()
 
     prompt = paths[0].prompt
     short = generate(paths[0], prompt, 3)

@@ -1,16 +1,18 @@
-"""The `conformance` command. Each module here is a subcommand of its name.
+"""The `conformance` command. Each public module here is a subcommand of its name.
 
 A module has `HELP`, `configure(parser)` and `execute(options) -> int`. It imports what is slow
 inside `execute`. With `PASSES_ON = True`, unknown arguments reach it as `options.rest`.
 """
 
 import argparse
+import difflib
 import importlib
 import io
 import os
 import pkgutil
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -38,6 +40,14 @@ def read_named(matrix: str) -> "Matrix":
         raise UsageError(str(error)) from None
 
 
+def unrecognized(words: list[str], flags: Iterable[str]) -> str:
+    typed = next((word.partition("=")[0] for word in words if word.startswith("-")), "")
+    bare = [flag.lstrip("-") for flag in flags]  # or the dashes would make any two alike
+    close = difflib.get_close_matches(typed.lstrip("-").lower(), bare, 1)
+    advice = f"did you mean '--{close[0]}'?" if close else "see --help."
+    return f"unrecognized arguments: {' '.join(words)}; {advice}"
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(USAGE_ERROR, f"{self.format_usage()}ERROR: {message}\n")
@@ -55,6 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = {
         found.name.replace("_", "-"): importlib.import_module(f"{__name__}.{found.name}")
         for found in pkgutil.iter_modules(__path__)
+        if not found.name.startswith("_")
     }
     for name, command in commands.items():
         command.configure(subparsers.add_parser(name, help=command.HELP, allow_abbrev=False))
@@ -65,7 +76,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options, rest = parser.parse_known_args(words)
     command, options.rest = commands[options.command], rest
     if rest and not getattr(command, "PASSES_ON", False):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        own = subparsers.choices[options.command]
+        own.error(unrecognized(rest, re.findall(r"--[a-z-]+", own.format_usage())))
     try:
         status = int(command.execute(options))
         sys.stdout.flush()

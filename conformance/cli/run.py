@@ -3,9 +3,16 @@
 import argparse
 
 from conformance import shipped
+from conformance.cli import unrecognized
 
 HELP = "run a matrix"
 PASSES_ON = True
+_CHOSEN_OTHERWISE = {
+    "--device": "-m cuda",
+    "--dtype": "-m bf16",
+    "--stack": "-m openvino",
+    "--model": "-k smollm2",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,19 +35,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    import pytest
+    from conformance.plugin.launching import PYTEST_FLAGS, run_checks
 
-    arguments = options.rest
+    def complain(words: list[str]) -> str:
+        for flag, _, _ in (word.partition("=") for word in words):
+            if flag in _CHOSEN_OTHERWISE:
+                return (
+                    f"`run` has no {flag}: choose among the matrix's cases as in "
+                    f"`{_CHOSEN_OTHERWISE[flag]}`, or try one model with `conformance check`."
+                )
+        return unrecognized(words, ["--out", "--resume", "--rerun-failed", *PYTEST_FLAGS])
+
+    arguments, ours = options.rest, []
     matrix = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "default"
-    checks = shipped.PACKAGE / "checks"
-    ours = ["-c", str(checks / "run.ini"), f"--rootdir={checks}", f"--conformance-matrix={matrix}"]
     if options.out is not None:
         ours.append(f"--conformance-out={options.out}")
     if options.resume:
         ours.append("--conformance-resume")
     if options.rerun_failed is not None:
         ours.append(f"--conformance-rerun-failed={options.rerun_failed}")
-    try:
-        return int(pytest.main([*ours, *arguments]))
-    except KeyboardInterrupt:  # raised before pytest handles it, or while the dashboard is drawn
-        return int(pytest.ExitCode.INTERRUPTED)
+    return run_checks(matrix, [*ours, *arguments], complain)

@@ -1,11 +1,11 @@
 """Compare a run with a baseline, and report the result as text or Markdown."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from conformance.dashboard.history import History
 from conformance.results.changes import Change, Changes, compare
+from conformance.results.markdown import code
 from conformance.results.nights import Key, Night
 from conformance.results.phrases import counted, extent
 from conformance.results.signatures import grouped, signatures
@@ -57,8 +57,8 @@ class Gate:
         for title, lines in self._sections():
             rows += ["", f"### {title}", ""]
             for line in lines[:_MOST_IN_MARKDOWN]:
-                about = f" {line.cases} ({_code(line.extent)}):" if line.cases else ""
-                rows.append(f"- **{_code(line.target)}**{about} {_code(line.what)}")
+                about = f" {line.cases} ({code(line.extent)}):" if line.cases else ""
+                rows.append(f"- **{code(line.target)}**{about} {code(line.what)}")
             if len(lines) > _MOST_IN_MARKDOWN:
                 rows.append(f"- and {counted(len(lines) - _MOST_IN_MARKDOWN, 'more line')}")
         return "\n".join(rows)
@@ -112,10 +112,3 @@ def _alike(target: str, changes: dict[Key, Change]) -> list[_Line]:
         _Line(target, group[0].how, counted(len(group), "case"), extent([c.case for c in group]))
         for group in grouped(changes.values(), lambda change: change.how)
     ]
-
-
-def _code(text: str) -> str:
-    """Wrap text in a code span, so that none of it becomes markup, a link or a mention."""
-    line = one_line(text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    return f"{fence} {line} {fence}" if "`" in line else f"`{line or ' '}`"

@@ -3,6 +3,7 @@
 docs/extending.md lists the part that a lab's own checks may rely on.
 """
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -38,6 +39,8 @@ from conformance.worker.protocol import (
     Reply,
     Request,
     TakeCompilations,
+    TakeTiming,
+    Timing,
     Tokenize,
     TokenizerReport,
     Truth,
@@ -62,6 +65,7 @@ class CheckState:
     operators: list[OperatorError] = field(default_factory=list)
     layers: list[ModuleError] = field(default_factory=list)
     compilations: Compilations | None = None
+    timing: Timing | None = None
 
 
 class Cell:
@@ -204,6 +208,11 @@ class Cell:
             )
         if finding.tolerance_used is not None:
             state.tolerance_used = max(state.tolerance_used or 0.0, finding.tolerance_used)
+
+    def record_speed(self) -> None:
+        """Of the free generations so far. It has no part in the verdict."""
+        with contextlib.suppress(Outcome):
+            self.state.timing = self.loaded.ask(TakeTiming(), Stage.GENERATE)
 
     def start_afresh(self, requests: int) -> None:
         self.loaded.start_afresh(requests)

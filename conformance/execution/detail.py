@@ -4,6 +4,8 @@ import contextlib
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from conformance.execution.loaded_cell import LoadedCell
 from conformance.oracle.trace import FailureDetail
 from conformance.results.case import Detail, Stage
@@ -23,11 +25,13 @@ def detail_of(detail: FailureDetail, loaded: LoadedCell) -> Detail:
         if detail.true_tokens:
             known = [[token for token in tokens if token >= 0] for tokens in sequences]
             texts = loaded.ask(Spell(known), Stage.TOKENIZE)
+    errors, limits = np.array(detail.gaps).T if detail.gaps else (detail.errors, detail.limits)
     return Detail(
         name=detail.name,
-        errors=_rounded(detail.errors),
+        errors=_rounded(errors),
         control=_rounded(detail.control),
-        limits=_rounded(detail.limits),
+        limits=_rounded(limits),
+        of_choices=bool(detail.gaps),
         median_limit=detail.median_limit,
         forced=detail.forced,
         reference_text=texts[0],

@@ -26,6 +26,7 @@ _ONLY_CARRY_DATA = (
     protocol.DigestMatrices,
     protocol.ReadMatrix,
     protocol.TakeCompilations,
+    protocol.TakeTiming,
 )
 _SPOOL_CHUNK = 2 << 20  # bytes in transit: the target may be on another host
 

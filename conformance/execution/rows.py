@@ -7,7 +7,7 @@ from conformance.execution.detail import scrubbed
 from conformance.execution.known import held_to_known
 from conformance.execution.privacy import without_private_text
 from conformance.oracle.evidence import steps_judged
-from conformance.results.case import Attempt, Case, CompilationCount
+from conformance.results.case import Attempt, Case, CompilationCount, Speed
 from conformance.results.excerpts import excerpt
 from conformance.results.folder import now
 from conformance.results.secrets import Scrubber
@@ -58,6 +58,7 @@ def row(
         compilations=CompilationCount(**vars(compiled))
         if (compiled := state.compilations)
         else None,
+        speed=Speed(**vars(state.timing)) if state.timing else None,
         model_digest=cell.model_digest,
         reference_digest=state.reference_digest,
         seconds=round(seconds, 3),

@@ -1,6 +1,7 @@
 """What all reproduction scripts share: their templates, their opening comment and their verdict."""
 
 import re
+import shlex
 import textwrap
 from dataclasses import dataclass
 
@@ -49,12 +50,14 @@ class ScriptHeader:
             + (f", driver {probe.driver}" if probe.driver else "")
             + f", with {versions}.",
             " ".join(self.sentences),
-            variables and "Run with: " + " ".join(f"{k}={v}" for k, v in variables.items()),
             f"Expected: {expected}. Actual: {actual}.",
         ]
         texts = (one_line(scrubber.text(remark), 400) for remark in remarks if remark)
         lines = [
             line for text in texts for line in textwrap.wrap(text, 110, break_long_words=False)
         ]
+        if variables:  # on one line, to be copied
+            pairs = (f"{k}={shlex.quote(one_line(str(v), 4000))}" for k, v in variables.items())
+            lines.append("Run with: " + " ".join(pairs))
         options = scrubber.table(values.get("options", {}))
         return scrubber.text(template.render(values, remarks=lines, options=options))

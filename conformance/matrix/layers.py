@@ -25,6 +25,7 @@ class MatrixError(Exception):
     def __init__(self, file: Path | str, key: Key, problem: str) -> None:
         message = ": ".join(filter(None, (str(file), _spelt(key), problem)))
         super().__init__(without_passwords(message))
+        self.key, self.problem = key, without_passwords(problem)
 
 
 def _spelt(key: Key) -> str:
@@ -54,9 +55,10 @@ def locate(matrix: str, folder: Path) -> Path | None:
 
 
 def not_found(matrix: str) -> str:
-    return f"{matrix!r} is neither a file nor a shipped matrix; " + names.suggestion(
-        Path(matrix).stem, shipped_names()
-    )
+    advice = names.suggestion(Path(matrix).stem, shipped_names())
+    if not matrix.lower().endswith(".toml") and not advice.startswith("did you"):
+        advice += " To try one model, give it to `conformance check`."
+    return f"{matrix!r} is neither a file nor a shipped matrix; {advice}"
 
 
 @dataclass

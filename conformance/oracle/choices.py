@@ -25,6 +25,7 @@ class Choices:
         self._expected = expected
         self._allowed = after_unseen_flips(expected) or tolerance(expected)
         self._gaps: dict[int, float] = {}  # by step
+        self.shown: list[tuple[float, float]] = []  # each judged step's gap and limit
         self._used = 0.0
         self._flips = 0
 
@@ -38,6 +39,7 @@ class Choices:
         if gap > limit and allowed.may_flip[step] and self._flips < _MOST_FLIPS:
             self._flips += 1
             limit = allowed.near_tie_at_a_flip
+        self.shown.append((gap, limit))
         if gap > limit:
             return self._departure(step, token, gap, limit)
         self._gaps[step], self._used = gap, max(self._used, gap / limit)
@@ -106,7 +108,8 @@ def _judged(expected: Expected, observed: Observed, steps: int | None) -> Findin
         forced = observed.evidence == Evidence.TOKENS
         shown = FailureDetail.of(expected, expected.tokens, observed.tokens, forced=forced)
         text = None if expected.private else observed.text
-        return replace(finding, detail=replace(shown, text=text, step=step))
+        gaps = None if observed.unseen else choices.shown
+        return replace(finding, detail=replace(shown, text=text, step=step, gaps=gaps))
 
     choices = Choices(expected)
     for step, token in enumerate(observed.tokens):

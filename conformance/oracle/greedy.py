@@ -42,7 +42,7 @@ def judge_greedy(
             return replace(stopping, detail=detail)
         for step, token in enumerate(sequence[len(prompt) :], start):
             if objection := choices.objection(step, token):
-                return replace(objection, detail=detail)
+                return replace(objection, detail=replace(detail, gaps=choices.shown))
             if token != expected.tokens[step]:
                 break
         else:  # it kept to the path, to its end or to an EOS
@@ -51,4 +51,5 @@ def judge_greedy(
         if start == due or (departures >= _MOST_DEPARTURES and 2 * start >= due):
             break
     finding = choices.conclusion(due)
+    detail = replace(detail, gaps=choices.shown)
     return replace(finding, detail=detail) if finding.problem else finding

@@ -42,6 +42,7 @@ class FailureDetail:
     limits: Floats | None = None
     median_limit: float | None = None
     text: str | None = None  # the device's, where it gave no tokens
+    gaps: list[tuple[float, float]] | None = None  # of the chosen tokens, with their limits
     step: int | None = None  # the first wrong choice, where there are no scores
 
     @classmethod

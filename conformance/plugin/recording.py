@@ -22,6 +22,13 @@ from conformance.results.grid import reached_a_device
 from conformance.results.text import one_line
 from conformance.worker.protocol import ProbeReport
 
+_PYTEST_STATUS = {
+    Verdict.PASS: ("passed", "PASSED"),
+    Verdict.SKIP: ("skipped", "SKIPPED"),
+    Verdict.KNOWN: ("xfailed", "XFAIL"),
+    Verdict.ERROR: ("error", "ERROR"),
+}
+
 
 class RecordingHooks:
     """Records cases and prints the summary. It also implements `RunEvents`."""
@@ -63,11 +70,11 @@ class RecordingHooks:
         options, recorder = self._config.option, self._recorder
         if recorder.writer or self._plan is None or options.collectonly or options.setuponly:
             return
-        self._progress.begin()
+        cells = self._matrix.cells
+        planned = [CaseId(**cells[n].id._asdict(), check=check) for n, check, _ in self._plan]
+        self._progress.begin(planned)
         self._progress.catch_up()
         if self._plan or recorder.earlier:
-            cells = self._matrix.cells
-            planned = [CaseId(**cells[n].id._asdict(), check=check) for n, check, _ in self._plan]
             try:
                 recorder.open(planned)
             except RunFolderError as error:
@@ -82,23 +89,25 @@ class RecordingHooks:
         finally:
             if self._prefetcher:
                 self._prefetcher.stop()
-            self._progress.catch_up()
+            self._progress.end()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: Any) -> None:
         if hasattr(report, "conformance_case"):
-            self._recorder.add(Case.model_validate_json(report.conformance_case))
+            self._recorder.add(case := Case.model_validate_json(report.conformance_case))
+            self._progress.finish(case, report.conformance_is_absent)
             self._progress.catch_up()
             if self._recorder.must_stop:
                 pytest.exit(self._recorder.must_stop, pytest.ExitCode.INTERRUPTED)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
-        if getattr(report, "conformance_verdict", None) == Verdict.ERROR.value:
-            return "error", "E", "ERROR"
-        if getattr(report, "conformance_is_absent", False):  # many skip marks would bury the rest
-            return "skipped", "", "SKIPPED"
-        return None
+        """A case gets no letter, since its cell gets a line."""
+        verdict = getattr(report, "conformance_verdict", None)
+        if verdict is None:
+            return None
+        category, word = _PYTEST_STATUS.get(Verdict(verdict), ("failed", "FAILED"))
+        return category, "", word
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._recorder.writer is None:
@@ -123,6 +132,8 @@ class RecordingHooks:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         yield
+        if self._config.option.no_summary and self._config.get_verbosity() < -1:
+            return  # as for `conformance check`, which has its own
         if self._run is not None and (writer := self._recorder.writer):
             print_summary(terminalreporter, self._run, writer.folder, self._matrix, self._tally)
 

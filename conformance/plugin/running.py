@@ -57,7 +57,7 @@ class RunningHooks:
         events: RunEvents,
         progress: Progress | None,
     ) -> None:
-        """`progress` is None under `-n`, where the marks of several cells are interleaved."""
+        """`progress` is None under `-n`, where several cells run at once."""
         self._matrix = matrix
         self._events = events
         self._progress = progress
@@ -98,16 +98,12 @@ class RunningHooks:
         wanted = inspect.signature(pyfuncitem.obj).parameters
         arguments: dict[str, Any] = {name: pyfuncitem.funcargs[name] for name in wanted}
         cell = arguments[FIXTURE]
-        if self._progress and not cell.plan.why_excluded(check):
-            unusable = self._runner.obstacle(cell.plan, check)  # shown once for the whole target
-            if not self._runner.is_absent(cell.plan.id.target):
-                self._progress.enter(cell.plan.id.target if unusable else str(cell.plan.id))
+        if self._progress:
+            self._progress.enter(cell.plan.id, check)
         ask = partial(pyfuncitem.obj, **arguments)
         if check not in names.CHECKS:
             ask = partial(as_own_check, cell, pyfuncitem.path, ask)
         case = self._runner.run(cell, check, ask)
-        if self._progress:
-            self._progress.resume()
         pyfuncitem.stash[CASE] = case
         if case.verdict is Verdict.SKIP:
             pytest.skip(case.message)

@@ -19,6 +19,7 @@ from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
 from conformance.plugin.cases import CollectionHooks
 from conformance.plugin.exports import Exports
+from conformance.plugin.markers import MarkerSpelling
 from conformance.plugin.own_checks import own_checks
 from conformance.plugin.progress import Progress
 from conformance.plugin.recording import RecordingHooks
@@ -35,11 +36,10 @@ from conformance.results.folder import RunFolderError
 def start(config: pytest.Config) -> None:
     here, named = config.invocation_params.dir, config.getoption("conformance_matrix")
     own = own_checks(config)
+    own_names = [name for each in own.values() for name in each]
     try:
         file = str(shipped.MATRICES / "default.toml") if named is None else named
-        matrix = read_matrix(
-            file, here, os.environ, [name for each in own.values() for name in each]
-        )
+        matrix = read_matrix(file, here, os.environ, own_names)
     except MatrixError as error:
         raise pytest.UsageError(str(error)) from None
     if named is not None:
@@ -62,6 +62,7 @@ def start(config: pytest.Config) -> None:
             raise pytest.UsageError(str(error)) from None
         recording = RecordingHooks(config, matrix, recorder, progress)
         register(recording, "conformance-recording")
+        register(MarkerSpelling(config, matrix, own_names), "conformance-marker-spelling")
         if is_xdist_controller(config):
             register(XdistController(config, recording, wanted), "conformance-xdist-controller")
         else:

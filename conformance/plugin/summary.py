@@ -1,10 +1,5 @@
 """The end of a run in the terminal: a grid for each target, then a line for each red cell."""
 
-import os
-import shlex
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +9,7 @@ from conformance.matrix.cells import Matrix
 from conformance.matrix.unmatched import unmatched_rules
 from conformance.references.tally import Tally
 from conformance.results.case import Verdict
+from conformance.results.commands import our_command
 from conformance.results.folder import Run, TargetRecord
 from conformance.results.grid import CellSummary, Grid, grids_by_target, reached_a_device
 from conformance.results.stale import stale_entries
@@ -46,8 +42,7 @@ def print_summary(
     for line in _recompiling(run):
         terminal.line(line, yellow=True)
     if not_run := sum(case.verdict is Verdict.NOT_RUN for case in run.cases):
-        words = ["run", _matrix_name(matrix.file), "--out", str(folder), "--resume"]
-        resume = _command([*_program(), *words])
+        resume = our_command("run", _matrix_name(matrix.file), "--out", folder, "--resume")
         terminal.line(f"{not_run} planned case(s) did not run. Resume: {resume}", red=True)
     if not reached_a_device(run.cases):
         terminal.line("No case reached a device, so this run shows nothing.", red=True)
@@ -122,7 +117,7 @@ def _red_line(cell: CellSummary, matrix: Matrix) -> str:
     also = ""
     if others:
         also = f" Also red: {', '.join(others) if len(others) < 5 else f'{len(others)} more'}."
-    rerun = _command([*_program(), "run", _matrix_name(matrix.file), "-k", f"[{case.cell}]"])
+    rerun = our_command("run", _matrix_name(matrix.file), "-k", f"[{case.cell}]")
     verdict = case.verdict.value.upper()
     message = case.message.removesuffix(".")  # an exception's text may have none
     return f"{verdict} {case.cell} {case.check} ({case.cause}): {message}.{also} Rerun: {rerun}"
@@ -132,16 +127,3 @@ def _matrix_name(file: Path) -> str:
     if file.parent == shipped.MATRICES and not Path(file.stem).is_file():
         return file.stem
     return str(file)
-
-
-def _program() -> list[str]:
-    """How the user's own shell reaches this installation; tox's PATH is not theirs."""
-    found = shutil.which("conformance")
-    ours = found is not None and Path(found).parent == Path(sys.executable).parent
-    if ours and "TOX_ENV_NAME" not in os.environ:
-        return ["conformance"]
-    return [sys.executable, "-m", "conformance"]
-
-
-def _command(words: list[str]) -> str:
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

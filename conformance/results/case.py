@@ -80,6 +80,7 @@ class Detail(BaseModel):
     limits: list[float | None] = []
     median_limit: float | None = None
     forced: bool = False
+    of_choices: bool = False  # each error is how far the chosen token trails the reference's
     reference_text: str | None = None
     device_text: str | None = None
 
@@ -101,6 +102,22 @@ class CompilationCount(BaseModel):
         if self.is_one_for_each_token:
             return f"{text}, of which {self.compiling_tokens} needed a new one"
         return text
+
+
+class Speed(BaseModel):
+    """How fast a cell generated once it was warm. None is what its stack does not show."""
+
+    tokens_per_second: float = Field(gt=0, allow_inf_nan=False)
+    first_token_seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
+    peak_bytes: int | None = None
+
+    def __str__(self) -> str:
+        parts = [f"{self.tokens_per_second:,.1f} tokens/s"]
+        if self.first_token_seconds:
+            parts.append(f"first token in {self.first_token_seconds * 1e3:,.1f} ms")
+        if self.peak_bytes:
+            parts.append(f"peak {self.peak_bytes / 1e9:,.2f} GB")
+        return ", ".join(parts)
 
 
 class KnownEntry(BaseModel):
@@ -151,6 +168,7 @@ class Case(CaseId):
     card: str | None = None
     scheme: str | None = None  # of a quantised cell, as read from the loaded model
     compilations: CompilationCount | None = None  # of the generation that took the most
+    speed: Speed | None = None  # of `generate`
     detail: Detail | None = None
     operators: list[OperatorError] = []  # of `operators`, worst first
     layers: list[ModuleError] = []  # of a red `layers`, in order of execution

@@ -425,6 +425,7 @@ class Availability(Record):
     is_here: bool = False
     size: ModelSize = ModelSize()
     folder: str = ""  # that holds its config, if not its weights
+    dtype: Optional[str] = None  # that its config names; `native` if it is quantised
 
 
 class HostReport(Record):
@@ -501,6 +502,14 @@ class Compilations(Record):
 
     def or_larger(self, earlier: Optional["Compilations"]) -> "Compilations":
         return earlier if earlier and earlier.count >= self.count else self
+
+
+class Timing(Record):
+    """How fast a warm model generated. None is what its stack does not show."""
+
+    tokens_per_second: float  # after the first token, where the time of that is known
+    first_token_seconds: Optional[float]
+    peak_bytes: Optional[int]
 
 
 class TokenizerReport(Record):
@@ -925,6 +934,10 @@ class ObservePlacement(ModelRequest[Placement], handler="devices.placement"):
 
 class TakeCompilations(ModelRequest[Optional[Compilations]], handler="devices.compilations"):
     """Of the generations since this was last asked, tell of the one that compiled most."""
+
+
+class TakeTiming(ModelRequest[Optional[Timing]], handler="measure.stopwatch"):
+    """Sum up the free generations since this was last asked."""
 
 
 class Spell(ModelRequest[list[str]], handler="model.tokenizing"):

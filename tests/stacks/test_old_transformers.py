@@ -49,7 +49,7 @@ def test_the_bad_release_is_red_and_the_good_one_green(run, tmp_path, model, bad
     [
         ('architecture = "qwen3_next"', "5.5.4", "second turn"),
         ('architecture = "llama"', "4.57.6", "chunks"),
-        ('architecture = "mistral"\nconfig.sliding_window = 8', "5.15.0", "cut back"),
+        ('architecture = "mistral"\nconfig.sliding_window = 8', "5.15.0", "cuts back"),
     ],
 )
 def test_a_release_that_spoils_a_reused_cache_is_red(run, tmp_path, model, bad, words):
@@ -86,4 +86,7 @@ def test_the_worker_runs_on_python_3_9_and_transformers_4_35(run):
     assert versions["python"].startswith("3.9.")
     assert versions["transformers"].startswith("4.35.")
     assert finished.not_passed() == []
-    assert {case["check"] for case in finished.cases} == set(DEFAULT_CHECKS) - {"weights", "concurrent"}
+    assert {case["check"] for case in finished.cases} == set(DEFAULT_CHECKS) - {
+        "weights",
+        "concurrent",
+    }

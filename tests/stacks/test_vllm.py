@@ -41,7 +41,7 @@ def test_a_wrong_setting_of_the_model_is_red(run, files):
 @contextlib.contextmanager
 def vllm_server(files, log):
     port = free_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", files.folder]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", files.folder]
     command += ["--tokenizer", files.tokenizer, "--dtype", "bfloat16", "--enforce-eager"]
     command += ["--max-model-len", "1024", "--kv-cache-memory-bytes", "200000000"]
     command += ["--host", "127.0.0.1", "--port", str(port)]

@@ -101,6 +101,12 @@ class Backend:
             return self._ask("current_allocated_memory")
         return self._ask("memory_allocated", self.index)
 
+    def reset_peak_memory(self) -> None:
+        self._ask("reset_peak_memory_stats", self.index)
+
+    def peak_memory(self) -> int | None:
+        return self._ask("max_memory_allocated", self.index)
+
     def release(self) -> None:
         self._ask("empty_cache")
 

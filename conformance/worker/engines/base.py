@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import transformers
 
+from ..measure.stopwatch import Stopwatch
 from ..model.dtypes import DTYPES
 from ..model.loading import as_list
 from ..model.pretrained import load_config, load_tokenizer
@@ -42,6 +43,7 @@ class Engine:
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         self.stack = stack
         self.files = files
+        self.stopwatch = Stopwatch(stack)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -29,7 +29,9 @@ class LocalEngine(Engine):
         surplus: list[int] = []
 
         def ask(runs: list[Run]) -> list[list[tuple[int, int]]]:
-            reply = self.greedy(runs[0].prompt, runs[0].steps)
+            with self.stopwatch.lap() as lap:
+                reply = self.greedy(runs[0].prompt, runs[0].steps)
+                lap.tokens = 0 if runs[0].start else len(reply)
             surplus.append(len(reply) - runs[0].steps)
             return [list(zip(reply, reply))]
 

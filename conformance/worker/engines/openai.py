@@ -82,7 +82,10 @@ class Server(Engine):
         return scores_along(self, path, tops, self._can.width, self._can.asking["logprobs"])
 
     def follow(self, path: ForcedPath) -> Observed:
-        reply = self._api.complete(self._as_prompt(path.prompt), len(path.tokens))
+        prompt = self._as_prompt(path.prompt)
+        with self.stopwatch.lap() as lap:
+            reply = self._api.complete(prompt, len(path.tokens))
+            lap.tokens = 0 if reply.stopped else len(path.tokens)
         return self._read(path, reply)
 
     def force_in_traffic(self, paths: list[ForcedPath], traffic: Traffic) -> list[Observed]:

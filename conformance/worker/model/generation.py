@@ -149,7 +149,9 @@ def generate(
             prompt[:-begun],
             loaded.tensor(rows["decoder_input_ids"]),
         )
-    output = call_generate(
-        loaded, [prompt], None, [medium], do_sample=False, max_new_tokens=max_new_tokens, **more
-    )
+    with loaded.stopwatch.lap(loaded.model) as lap:
+        output = call_generate(
+            loaded, [prompt], None, [medium], do_sample=False, max_new_tokens=max_new_tokens, **more
+        )
+        lap.tokens = 0 if begun else output.shape[-1] - len(prompt)
     return output[0].tolist()

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from .. import stacks
+from ..measure.stopwatch import Stopwatch
 from ..protocol import (
     Approximation,
     Blame,
@@ -67,6 +68,10 @@ class LoadedModel:
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.files)
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.stack)
 
     @property
     def text_config(self) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..protocol import Availability, HostReport, ModelFiles, ModelSize, Settings, Source
 from ..runtime.disk import free_bytes
-from ..runtime.host import config_of, memory_for
+from ..runtime.host import config_of, memory_for, stored_dtype
 from . import damage
 from .sizes import parameters_in_first, token_bytes
 
@@ -23,7 +23,15 @@ _AT_ONCE = 8
 
 def survey(sources: list[Source]) -> list[Availability]:
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(_look_for, sources))
+        return list(map(_with_dtype, pool.map(_look_for, sources), sources))
+
+
+def _with_dtype(found: Availability, source: Source) -> Availability:
+    if found.problem:
+        return found
+    files = ModelFiles(found.folder, load=source.load)
+    is_quantised = config_of(files).get("quantization_config")
+    return replace(found, dtype="native" if is_quantised else stored_dtype(files))
 
 
 def measure_host() -> HostReport:

@@ -24,7 +24,10 @@ _SHARD_BYTES = 256 << 20
 
 
 def dequantise(files: ModelFiles, destination: str) -> str:
-    done, source = Path(destination).expanduser(), Path(files.folder, files.load.get("subfolder", ""))
+    done, source = (
+        Path(destination).expanduser(),
+        Path(files.folder, files.load.get("subfolder", "")),
+    )
     if not done.is_dir():
         done.parent.mkdir(parents=True, exist_ok=True)
         for left in done.parent.glob(f"draft-{done.name}-*"):  # by a run that was killed
@@ -70,7 +73,9 @@ def _float_tensors(
     opened = [safe_open(file, "pt") for file in sources]
     holders = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
     read, marks = READERS[method]
-    modules = [n.removesuffix("." + mark) for n in holders for mark in marks if n.endswith("." + mark)]
+    modules = [
+        n.removesuffix("." + mark) for n in holders for mark in marks if n.endswith("." + mark)
+    ]
     countdown = Countdown("its matrices", len(modules))
     for module in modules:
         own = [name for name in holders if name.startswith(module + ".")]

@@ -28,7 +28,7 @@ def _unpacked(words: torch.Tensor, bits: int, dim: int) -> torch.Tensor:
     """Each word holds neighbours along `dim`, the first in its lowest bits."""
     if 32 % bits or words.dtype != torch.int32:
         raise unknown(f"{bits} bits in {words.dtype}")
-    fields = (words.movedim(dim, -1)[..., None] >> torch.arange(0, 32, bits, dtype=torch.int32))
+    fields = words.movedim(dim, -1)[..., None] >> torch.arange(0, 32, bits, dtype=torch.int32)
     return (fields & (1 << bits) - 1).flatten(-2).movedim(-1, dim)
 
 
@@ -81,7 +81,9 @@ def _compressed_tensors(tensors: Tensors, settings: Settings) -> torch.Tensor:
             return values.float()[:, tensors["weight_g_idx"].long()]
         return _spread(values, weight.shape, block)
 
-    return (weight.float() - (0 if zeros is None else spread(zeros))) * spread(tensors["weight_scale"])
+    return (weight.float() - (0 if zeros is None else spread(zeros))) * spread(
+        tensors["weight_scale"]
+    )
 
 
 def _gptq(tensors: Tensors, settings: Settings) -> torch.Tensor:

@@ -43,7 +43,9 @@ class Dispatcher:
                 raise RuntimeError(f"{name} needs a model, and none is loaded")
             stream = self.loaded.stream
             with stream.running() if stream else contextlib.nullcontext():
-                return perform_on(self.loaded, request)
+                reply = perform_on(self.loaded, request)
+            self.loaded.stopwatch.is_warm |= isinstance(request, protocol.Force)
+            return reply
         if not request.handler:
             return getattr(self, name)()
         if isinstance(request, (protocol.Load, protocol.LoadForReference)):

@@ -1,0 +1,1 @@
+"""Find the release of a package that broke a case."""

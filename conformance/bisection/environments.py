@@ -1,0 +1,105 @@
+"""Throwaway environments, in which one release lies over the packages of a target's own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from conformance.results.secrets import without_passwords
+from conformance.results.text import one_line
+
+_PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input")
+_ELSEWHERE = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_USER", "PYTHONPATH")
+_SITES = """
+import json, site
+own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+print(json.dumps(own + site.getsitepackages()))
+"""
+_VERSION = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]))"
+
+
+class Uninstallable(Exception):
+    """The message is the last thing that the failed command said."""
+
+
+def releases_of(package: str, python: str) -> list[Version]:
+    """Those that pip's index offers for this Python, without pre-releases and yanked ones."""
+    listed = _output(*_PIP, "--python", python, "index", "versions", "--json", package)
+    return sorted({Version(Version(each).public) for each in json.loads(listed)["versions"]})
+
+
+def layered(folder: Path, python: str, package: str, version: Version) -> str:
+    """The new environment's Python. pip removes nothing that lies outside that environment."""
+    _output(python, "-m", "venv", "--without-pip", str(folder))
+    new = str(folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))
+    theirs = _sites(python)
+    own = next(site for site in _sites(new) if site.endswith("site-packages"))
+    hook = Path(own, "borrowed.pth")
+    hook.write_text("".join(f"import site; site.addsitedir({site!a})\n" for site in theirs))
+    _output(*_PIP, "--python", new, "install", "--quiet", "--no-user", f"{package}=={version}")
+    with hook.open("a") as file:
+        for module in _left_over(canonicalize_name(package), own, theirs):
+            file.write(f"import sys; sys.modules[{module!a}] = None\n")
+    return new
+
+
+def version_seen(python: str, package: str, variables: Mapping[str, str]) -> Version:
+    """With a target's variables, whose PYTHONPATH may hold another copy."""
+    found = _output(python, "-c", _VERSION, package, variables=variables)
+    return Version(Version(found).public)
+
+
+def _left_over(package: str, own: str, theirs: list[str]) -> set[str]:
+    """The modules that only the covered release required; an older one may fail on them."""
+    new, old = _distributions([own]), _distributions(theirs)
+    if package not in new or package not in old:
+        return set()
+    in_use = old | new
+    unused = _required(old[package]).difference(new, *map(_required, in_use.values()))
+    if not (unused := (unused & old.keys()) - {"torch", "transformers", "numpy"}):
+        return set()
+    modules = {name: _modules(each) for name, each in in_use.items()}
+    kept = {module for name in modules.keys() - unused for module in modules[name]}
+    return {module for name in unused for module in modules[name]} - kept
+
+
+def _distributions(sites: list[str]) -> dict[str, metadata.Distribution]:
+    found = reversed(list(metadata.distributions(path=sites)))  # the first hides the others
+    return {canonicalize_name(each.name): each for each in found if each.name}
+
+
+def _required(distribution: metadata.Distribution) -> set[str]:
+    lines = (line for line in distribution.requires or () if "extra" not in line.partition(";")[2])
+    return {canonicalize_name(re.split(r"[^\w.-]", line)[0]) for line in lines}
+
+
+def _modules(distribution: metadata.Distribution) -> set[str]:
+    files = (file for file in distribution.files or () if file.suffix == ".py")
+    return {file.parts[0].removesuffix(".py") for file in files} - {".."}
+
+
+def _sites(python: str) -> list[str]:
+    return list(json.loads(_output(python, "-c", _SITES)))
+
+
+def _output(*command: str, variables: Mapping[str, str] | None = None) -> str:
+    """The command's last line."""
+    usual = {name: value for name, value in os.environ.items() if name not in _ELSEWHERE}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", env=variables or usual
+        )
+    except OSError as error:
+        raise Uninstallable(f"{command[0]}: {error.strerror}") from None
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
+        errors = [line for line in lines if line.lower().startswith("error")]
+        raise Uninstallable(one_line(without_passwords((errors or lines)[-1]), 200))
+    return done.stdout.strip().rpartition("\n")[2]

@@ -1,0 +1,101 @@
+"""`conformance check`: one model on one device, with no matrix file."""
+
+import argparse
+import contextlib
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conformance.cli import UsageError, explain, unrecognized
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from conformance.results.folder import Run
+
+HELP = "judge one model on one device, with no matrix file"
+PASSES_ON = True
+_FLAGS = ("--device", "--dtype", "--stack", "--python", "--out", "--trust-remote-code")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = 'Other arguments go to pytest, such as -m "decode or chat".'
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hub id, a folder, or an architecture such as llama")
+    add("--device", metavar="D", help="such as cuda:1, hpu or cpu (default: the best one present)")
+    add("--dtype", metavar="T", action="append", help="repeatable (default: the checkpoint's own)")
+    add("--stack", metavar="S", default="torch", help="such as openvino (default: %(default)s)")
+    add("--python", metavar="P", help="the interpreter that has the stack (default: this one)")
+    add("--out", metavar="DIR", type=Path, help="the run folder (default: in reports/runs/)")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from conformance.plugin.launching import PYTEST_FLAGS, run_checks
+    from conformance.quickstart.verdict import show_checks, verdict_of
+    from conformance.results.folder import holds_a_run, new_run_id, read_run
+
+    console = Console(highlight=False)
+    folder = (options.out or Path("reports", "runs", new_run_id())).expanduser().absolute()
+    if holds_a_run(folder):
+        raise UsageError(f"{folder} holds a run already: choose another folder.")
+    try:
+        matrix = _write_matrix(options, folder, console)
+    except KeyboardInterrupt:
+        return 2
+    arguments = [f"--conformance-out={folder}", "-qq", "--no-summary", *options.rest]
+    status = run_checks(str(matrix), arguments, lambda w: unrecognized(w, _FLAGS + PYTEST_FLAGS))
+    if not holds_a_run(folder):
+        matrix.unlink()
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        if status == 5:
+            console.out("No check was selected.")
+        return status
+    run = read_run(folder)
+    show_checks(console, run)
+    ticket = _explained(run, folder, options) if status == 1 else None
+    console.out(f"\nDashboard: {folder / 'dashboard' / 'index.html'}")
+    if ticket:
+        console.out(f"Report for a ticket: {ticket}")
+    console.print(verdict_of(run), soft_wrap=True)
+    return status
+
+
+def _write_matrix(options: argparse.Namespace, folder: Path, console: "Console") -> Path:
+    from conformance.quickstart.one_model import HEADING, Unusable, Wish, matrix_for
+
+    dtypes = [each for typed in options.dtype or () for each in typed.split(",")]
+    how = options.stack, options.python, options.trust_remote_code
+    file = folder / "check.toml"
+    try:
+        if file.exists() and not file.read_bytes().startswith(HEADING.strip().encode()):
+            raise UsageError(f"{file} would be overwritten: choose another folder.")
+        text = matrix_for(Wish(options.model, options.device, dtypes, *how), console.out)
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+    except Unusable as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be made ({error.strerror}): choose another.") from None
+    return file
+
+
+def _explained(run: "Run", folder: Path, options: argparse.Namespace) -> Path | None:
+    """Explains the first cell that failed, and returns the report, if a case is red."""
+    from conformance.quickstart.ticket import write_ticket
+    from conformance.results.case import Verdict
+
+    if not any(case.verdict in (Verdict.FAIL, Verdict.ERROR) for case in run.cases):
+        return None
+    if failed := next((case for case in run.cases if case.verdict is Verdict.FAIL), None):
+        print("\nRunning it again, to find where the fault begins:", flush=True)
+        explain.explain_cell(folder, run, failed.cell, None)
+    target = run.header.targets[run.cases[0].target]
+    words = ["conformance", "check", options.model, "--device", target.device]
+    words += [w for dtype in dict.fromkeys(c.dtype for c in run.cases) for w in ("--dtype", dtype)]
+    words += ["--stack", target.stack] * (target.stack != "torch")
+    words += ["--trust-remote-code"] * options.trust_remote_code
+    return write_ticket(run, folder, shlex.join(words))

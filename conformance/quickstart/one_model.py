@@ -1,0 +1,149 @@
+"""The matrix for one model on one device, with what the user left out filled in."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+
+from conformance.matrix import names
+from conformance.matrix.cells import CellPlan
+from conformance.matrix.layers import MatrixError
+from conformance.matrix.read import read_matrix
+from conformance.matrix.stacks import STACKS
+from conformance.supervisor import environments
+from conformance.supervisor.client import Worker
+from conformance.supervisor.errors import WorkerError, WorkerRefused
+from conformance.worker.protocol import Probe, Settings, Source, Survey
+
+HEADING = "# Written by `conformance check`, for `run`, `explain` and `bisect` to read.\n"
+_BEST_FIRST = ("cuda", "hpu", "xpu", "mps", "npu", "xla", "cpu")
+_LONGEST_WAIT = 120.0
+
+
+class Unusable(Exception):
+    """The arguments name nothing that can be run. The message gives the next step."""
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The arguments of `conformance check`."""
+
+    model: str
+    device: str | None
+    dtypes: list[str]
+    stack: str
+    python: str | None
+    trust_remote_code: bool
+
+
+def matrix_for(wish: Wish, say: Callable[[str], None]) -> str:
+    """The text of a matrix file. Raises Unusable."""
+    device = wish.device or _best_device(wish, say)
+    if not (dtypes := wish.dtypes):
+        dtypes = [_own_dtype(_cell(wish, device, None), say)]
+    if _cell(wish, device, dtypes).model.architecture:
+        say(
+            f"{wish.model} is read as an architecture, of which a miniature with seeded weights "
+            "is judged. A trained model is named as OWNER/NAME, or by its folder."
+        )
+    return _text(wish, device, dtypes)
+
+
+def _text(wish: Wish, device: str, dtypes: list[str] | None) -> str:
+    kind, stack = names.folded(device).partition(":")[0], names.folded(wish.stack)
+    target: Settings = {"device": device, "stack": _anchored(wish.stack), "required": True}
+    if wish.python:
+        target["python"] = _anchored(wish.python) if os.path.dirname(wish.python) else wish.python
+    if dtypes:
+        target["dtypes"] = dtypes
+    if (kind, stack) == ("hpu", "torch") and "PT_HPU_LAZY_MODE" not in os.environ:
+        target["env"] = {"PT_HPU_LAZY_MODE": "0"}  # stock torch has no lazy mode
+    name = kind if stack in ("torch", kind) else f"{stack if stack in STACKS else 'custom'}-{kind}"
+    model_name, model = _model(wish)
+    return HEADING + tomli_w.dumps(
+        {"models": {model_name: model}, "targets": {_name(name): target}}
+    )
+
+
+def _model(wish: Wish) -> tuple[str, Settings]:
+    typed = wish.model.strip().removeprefix("https://huggingface.co/")
+    path = Path(os.path.abspath(os.path.expanduser(typed)))
+    if os.path.isfile(path):
+        if path.suffix.lower() == ".toml":
+            raise Unusable(f"{typed} is a matrix: give it to `conformance run`.")
+        raise Unusable(f"{typed} is a file: name the folder that holds the model's config.json.")
+    trust = {"trust_remote_code": True} if wish.trust_remote_code else {}
+    if typed and os.path.isdir(path):
+        return _name(path.name), {"source": _literal(str(path)), **trust}
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*/?", typed):
+        return _name(path.name), {"source": typed.removesuffix("/"), **trust}
+    if re.fullmatch(r"\w[\w.-]*", typed):
+        return _name(f"{typed.lower()}-mini"), {"architecture": typed}
+    raise Unusable(f"There is no folder {typed!r}: name one, a Hub id or an architecture.")
+
+
+def _name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._+-]+", "-", text).strip("._+-")[:100] or "model"
+
+
+def _anchored(path: str) -> str:
+    """A relative path in a matrix would count from the matrix's folder."""
+    is_a_stack = names.folded(path) in STACKS or not re.search(r"[/\\]|\.py", path)
+    return path if is_a_stack else _literal(os.path.abspath(os.path.expanduser(path)))
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", "$$")
+
+
+def _cell(wish: Wish, device: str, dtypes: list[str] | None) -> CellPlan:
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "check.toml")).write_text(_text(wish, device, dtypes), "utf-8")
+        try:
+            return next(iter(read_matrix(str(file), Path.cwd(), os.environ).cells.values()))
+        except MatrixError as error:
+            key = error.key[2] if error.key[2:] else None
+            if key == "options":
+                raise Unusable(
+                    f"The {wish.stack} stack needs options, which only a matrix can give: "
+                    "`conformance init` writes one to start from."
+                ) from None
+            flag = f"--{str(key).removesuffix('s')}: " if key else ""
+            raise Unusable(flag + error.problem if error.key else str(error)) from None
+
+
+def _best_device(wish: Wish, say: Callable[[str], None]) -> str:
+    declared = STACKS.get(names.folded(wish.stack))
+    kinds = [k for k in _BEST_FIRST if not (declared and declared.kinds) or k in declared.kinds]
+    if wish.stack == "torch":
+        kinds.remove("xla")  # which has a stack of its own
+    targets = [_cell(wish, kind, None).target for kind in kinds]
+    try:
+        with Worker(environments.for_target(targets[0])) as worker:
+            for target in targets[:-1]:
+                if not worker.ask(Probe(target.stack_spec), _LONGEST_WAIT).absent:
+                    return target.device
+    except WorkerRefused as error:
+        raise Unusable(str(error)) from None
+    except WorkerError as error:  # a verdict on the CPU would hide a broken driver
+        raise Unusable(f"Looking for a device failed ({error}): name one with --device.") from None
+    if kinds[:-1] and kinds[-1] == "cpu":
+        say("No accelerator was found, so the CPU is judged.")
+    return kinds[-1]
+
+
+def _own_dtype(cell: CellPlan, say: Callable[[str], None]) -> str:
+    found, stack = None, cell.target.declaration
+    with contextlib.suppress(WorkerError):  # the run reports it
+        if source := cell.model.source:
+            with Worker(environments.for_files(cell.target)) as worker:
+                found = worker.ask(Survey([Source(source, None, {})]), _LONGEST_WAIT)[0].dtype
+    if (found or "fp32") in (*stack.dtypes, *stack.other_dtypes):
+        return found or "fp32"
+    say(f"The {cell.target.stack} stack has no {found or 'fp32'}, so {stack.dtypes[0]} is judged.")
+    return stack.dtypes[0]
