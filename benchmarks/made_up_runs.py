@@ -1,12 +1,16 @@
-"""Run folders with made-up results, for timing the dashboard and for its screenshot."""
+"""Run folders with made-up results, for timing the dashboard and for looking at its pages.
+
+`python -m benchmarks.made_up_runs DIR` writes a fleet that has every state.
+"""
 
 import math
 import random
+import sys
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from conformance.matrix.names import DEFAULT_CHECKS
-from conformance.results.case import Case, CaseId, Detail, KnownEntry
+from conformance.results.case import Case, CaseId, Detail, KnownEntry, Speed
 from conformance.results.folder import Header, ModelRecord, TargetRecord
 
 CHECKS = [check for check in DEFAULT_CHECKS if check not in ("weights", "beam")][:10]
@@ -52,14 +56,55 @@ def write_nights(folder: Path, nights: int, cases: int) -> None:
             targets={name: _target(name, age) for name in TARGETS},
             planned=planned,
         )
-        run = folder / header.run_id
-        run.mkdir(parents=True)
-        (run / "run.json").write_text(header.model_dump_json(), encoding="utf-8")
-        with open(run / "cases.jsonl", "w", encoding="utf-8") as file:
-            for case in planned:
-                fields = {**case.model_dump(), **_result(case, age, chance)}
-                line = Case(model_digest="a" * 64, reference_digest="b" * 64, **fields)
-                file.write(line.model_dump_json() + "\n")
+        _write(folder, header, [_result(case, age, chance) for case in planned])
+
+
+def write_fleet(folder: Path, nights: int = 14) -> None:
+    """`write_nights`, and a second lab with the states that the first one lacks."""
+    write_nights(folder, nights, 800)
+    models = {
+        "llama-1b": ModelRecord(source="llama"),
+        "a-long-name-7b-instruct-v0.3": ModelRecord(source="made-up/a-long-name-7b", layers=2),
+        "qwen2-1-mini": ModelRecord(source="qwen2", miniature=True),
+    }
+    chance = random.Random(1)
+    for night in range(nights):
+        age, started = nights - 1 - night, FIRST_NIGHT + timedelta(days=night, hours=3)
+        tuned = {"CACHE_DTYPE": "u8" if age < 2 else "f16"}
+        targets = {
+            "npu": TargetRecord(device="npu", stack="openvino", device_name="AI Boost", env=tuned),
+            "mac": TargetRecord(device="mps", stack="mlx", device_name="M3"),
+            "tpu": TargetRecord(device="xla", stack="xla", absent="torch_xla is not installed"),
+        }
+        if age < 4:
+            del targets["mac"]
+        planned = [
+            CaseId(model=model, target=target, dtype=dtype, check=check)
+            for target in targets
+            for model in models
+            for dtype in ("fp16", "int4")
+            for check in CHECKS
+        ]
+        header = Header(
+            run_id=f"{started:%Y%m%d-%H%M%S}",
+            lab="second",
+            started=started,
+            matrix="edge.toml",
+            models=models,
+            targets=targets,
+            planned=planned,
+        )
+        _write(folder, header, [_rarer_result(case, age, chance) for case in planned])
+
+
+def _write(folder: Path, header: Header, results: list[dict]) -> None:
+    run = folder / header.run_id
+    run.mkdir(parents=True)
+    (run / "run.json").write_text(header.model_dump_json(), encoding="utf-8")
+    with open(run / "cases.jsonl", "w", encoding="utf-8") as file:
+        for case, result in zip(header.planned, results, strict=True):
+            digests = {"model_digest": "a" * 64, "reference_digest": "b" * 64}
+            file.write(Case(**digests, **case.model_dump(), **result).model_dump_json() + "\n")
 
 
 def _target(name: str, age: int) -> TargetRecord:
@@ -86,11 +131,39 @@ def _result(case: CaseId, age: int, chance: random.Random) -> dict:
     if case.target == "h100" and family == "mixtral" and case.check == "batch" and 0 < age < 6:
         return _mismatch(chance)
     measured = {"tolerance_used": chance.uniform(0.2, 0.6), "evidence": "logits"} if numeric else {}
+    if case.check == "generate":
+        pace = chance.gauss(1, 0.02) * (0.7 if case.target == "hpu-eager" and not age else 1)
+        measured["speed"] = Speed(
+            tokens_per_second=90 * pace, first_token_seconds=0.04 / pace, peak_bytes=2_600_000_000
+        )
     return {
         "verdict": "pass",
         "message": "128 steps on 4 prompts are within tolerance.",
         **measured,
     }
+
+
+def _rarer_result(case: CaseId, age: int, chance: random.Random) -> dict:
+    model, is_npu = case.model.partition("-")[0], case.target == "npu"
+    if case.target == "tpu":
+        return {"verdict": "skip", "message": "Absent: torch_xla is not installed."}
+    if is_npu and model == "llama" and case.check == "long":  # from the first night on
+        raised = _raised("to_shape was called on a dynamic shape", "static-shape", "stack")
+        return {**raised, "advice": "Bound the shapes in `options.properties`."}
+    if is_npu and model == "llama" and case.check == "generate" and age < 2:  # by a setting
+        gaps = Detail(name="prompt 'code'", errors=[0, 0, 0.05, 0, 1.4], limits=[0.3] * 5)
+        return {**_mismatch(chance), "detail": gaps.model_copy(update={"of_choices": True})}
+    if is_npu and model == "a" and case.dtype == "int4" and not age:
+        message = "The reference needs 31 GB, and 9 GB are free."
+        return {"verdict": "error", "cause": "out-of-memory", "message": message}
+    if is_npu and model == "qwen2" and case.check == "batch" and not age:
+        return {"verdict": "skip", "message": "Excluded by the matrix: too slow"}
+    result = _result(case, age, chance)
+    if is_npu and model == "qwen2" and case.check == "repeat":
+        result["known"] = [KnownEntry(entry="model=qwen2-* check=repeat cause=crash")]
+    if case.target == "mac" and case.dtype == "int4" and "evidence" in result:
+        result["evidence"] = "coarse"
+    return result
 
 
 def _raised(text: str, cause: str, blame: str) -> dict:
@@ -127,3 +200,7 @@ def _mismatch(chance: random.Random) -> dict:
         "evidence": "logits",
         "detail": detail,
     }
+
+
+if __name__ == "__main__":
+    write_fleet(Path(sys.argv[1]))

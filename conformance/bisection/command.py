@@ -46,9 +46,7 @@ def bisect(
             show(f"No answer: no release that could be tried was {state.value}.")
             return False
     show(f"Last good release: {package} {found.good}")
-    if found.untried:
-        show(
-            f"The fault may have come with {', '.join(map(str, found.untried))}, which were skipped."
-        )
+    if untried := ", ".join(map(str, found.untried)):
+        show(f"The fault may have come with a skipped one: {untried}.")
     show(f"First bad release{' that could be tried' * bool(found.untried)}: {package} {found.bad}")
     return True

@@ -29,4 +29,5 @@ def execute(options: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}; choose another folder.") from None
     print(f"Dashboard: {index.absolute()}")
+    print(f"Support matrix: {index.with_name('support.md').absolute()}, and support.csv beside it")
     return 0

@@ -1,5 +1,6 @@
 """The explanations of the cases that the dashboard shows."""
 
+import base64
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,12 @@ class Explained:
 
     explanation: Explanation
     script: str | None  # the address of its copy
+    source: bytes = b""
+
+    @property
+    def download(self) -> str:
+        """A browser does not download from a folder, whatever the link asks."""
+        return "data:text/x-python;base64," + base64.b64encode(self.source).decode()
 
 
 class Explanations:
@@ -38,6 +45,7 @@ class Explanations:
                     self._found[folder, cell] = Explained(
                         explanation,
                         address if self._take_script(folder, explanation, address) else None,
+                        self.scripts.get(address, b""),
                     )
 
     def of(self, entry: Entry) -> Explained | None:

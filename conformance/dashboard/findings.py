@@ -74,13 +74,11 @@ class Group:
         cases = counted(len(self.entries), "case")
         return f"{cases} in {counted(len(self.cells), 'cell')}" if len(self.entries) > 1 else cases
 
-    @property
-    def extent(self) -> str:
-        return extent([entry.case for entry in self.entries])
+    def extent(self, most: int = 3) -> str:
+        return extent([entry.case for entry in self.entries], most)
 
-    @property
-    def where(self) -> str:
-        return some_of(target.label for target in self.targets)
+    def where(self, most: int = 3) -> str:
+        return some_of((target.label for target in self.targets), most)
 
     @property
     def new(self) -> int:
@@ -122,6 +120,7 @@ class Findings:
         self.references = self._change_groups(lambda changes: changes.references)
         upgraded = (target for target in self._fresh if target.changes.versions)
         self.upgraded = grouped(upgraded, lambda target: tuple(target.changes.versions))
+        self.reconfigured = [target for target in self._fresh if target.changes.settings]
         self.has_a_past = any(target.previous for target in self._fresh)
         self.has_news = any(target.changes for target in self._fresh)
 
@@ -134,8 +133,8 @@ class Findings:
     def lines(self, most: int) -> int:
         """How many lines of text the lists take, if each is cut after `most` items."""
         double = (self.regressions, self.older_failures, self.known)
-        single = (self.upgraded, self.lost, self.fixes, self.others, self.references)
-        lists: list[Sized] = [*double, *double, *single, self.stale, self.flaky]
+        single = (self.upgraded, self.reconfigured, self.lost, self.fixes, self.others)
+        lists: list[Sized] = [*double, *double, *single, self.references, self.stale, self.flaky]
         return sum(min(len(items), most + 1) for items in lists)
 
     @cached_property
@@ -197,3 +196,10 @@ def stale_by_lab(targets: list[TargetHistory]) -> list[tuple[str, Stale]]:
         for lab in grouped(targets, lambda target: target.lab)
         for stale in stale_entries(case for target in lab for case in target.night.cases.values())
     ]
+
+
+def differing(targets: list[TargetHistory]) -> set[tuple[str, str]]:
+    """The models and dtypes that have another verdict on one of the targets than on another."""
+    cells = (cell for target in targets for cell in target.grid.cells)
+    found = {(c.worst.model, c.worst.dtype, c.verdict) for c in cells if c.verdict != Verdict.SKIP}
+    return {alike[0][:2] for alike in grouped(found, lambda each: each[:2]) if alike[1:]}

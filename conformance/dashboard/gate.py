@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from conformance.dashboard.history import History
+from conformance.dashboard.history import History, TargetHistory
+from conformance.dashboard.speed import LEAST_NIGHTS, MEASURES, slowdown
 from conformance.results.changes import Change, Changes, compare
 from conformance.results.markdown import code
-from conformance.results.nights import Key, Night
+from conformance.results.nights import Key
 from conformance.results.phrases import counted, extent
 from conformance.results.signatures import grouped, signatures
 from conformance.results.text import one_line
@@ -23,22 +24,30 @@ class _Line:
 
 
 class Gate:
-    """The comparison of a run with a baseline: it fails on a regression or on lost coverage."""
+    """The comparison of a run with a baseline: it fails on a regression or on lost coverage.
 
-    def __init__(self, baseline: History, run: History) -> None:
+    With `max_slowdown`, a share such as 0.1, it fails on a drop in speed too.
+    """
+
+    def __init__(self, baseline: History, run: History, max_slowdown: float | None = None) -> None:
         # A lab's name defaults to the host name, which may change with every container.
         by_lab = any(len({target.lab for target in side.targets}) > 1 for side in (baseline, run))
-        before, after = (_nights(side, by_lab) for side in (baseline, run))
+        before, after = (_by_name(side, by_lab) for side in (baseline, run))
         self._changes = {
-            name: compare(before.get(name), after.get(name)) for name in before | after
+            name: compare(*(side[name].night if name in side else None for side in (before, after)))
+            for name in before | after
         }
+        self._slower: list[_Line] = []
+        self._speed_verdict = ""
+        if max_slowdown is not None:
+            self._compare_speed(before, after, max_slowdown)
         self._tested = sum(target.tally.tested for target in run.targets)
         self._red = sum(target.tally.red for target in run.targets)
 
     @property
     def is_open(self) -> bool:
         worse = any(changes.regressions or changes.lost for changes in self._changes.values())
-        return self._tested > 0 and not worse
+        return self._tested > 0 and not worse and not self._slower
 
     def text(self) -> str:
         rows = []
@@ -63,6 +72,24 @@ class Gate:
                 rows.append(f"- and {counted(len(lines) - _MOST_IN_MARKDOWN, 'more line')}")
         return "\n".join(rows)
 
+    def _compare_speed(
+        self, before: dict[str, TargetHistory], after: dict[str, TargetHistory], most: float
+    ) -> None:
+        timed = judged = slower = 0
+        for name, target in after.items():
+            past = before[name].past if name in before else ()
+            nights = [night for night in past if night.origin.run_id != target.origin.run_id]
+            for cell, speed in target.past[-1].speeds.items():
+                earlier = [night.speeds[cell] for night in nights if cell in night.speeds]
+                drops = list(filter(None, (slowdown(m, earlier, speed, most) for m in MEASURES)))
+                self._slower += [_Line(name, f"{' '.join(cell)}: {drop}") for drop in drops]
+                timed, judged = timed + 1, judged + (len(earlier) >= LEAST_NIGHTS)
+                slower += bool(drops)
+        self._speed_verdict = f"{slower} of {counted(judged, 'timed cell')} slower"
+        if timed > judged:
+            lack = f"the baseline has under {LEAST_NIGHTS} nights of them"
+            self._speed_verdict += f" ({timed - judged} more not judged: {lack})"
+
     def _verdict(self) -> str:
         changes = self._changes.values()
         facts = [
@@ -70,6 +97,7 @@ class Gate:
             counted(sum(len(each.lost) for each in changes), "case") + " lost from coverage",
             counted(sum(len(each.fixes) for each in changes), "fix", "fixes"),
         ]
+        facts += filter(None, [self._speed_verdict])
         state = f"{counted(self._red, 'case')} red in all" if self._tested else "nothing was tested"
         return f"Gate {'passed' if self.is_open else 'failed'}: {', '.join(facts)}; {state}."
 
@@ -77,19 +105,21 @@ class Gate:
         describers: dict[str, Callable[[str, Changes], list[_Line]]] = {
             "Regressions": _regressions,
             "Lost coverage": lambda target, changes: _alike(target, changes.lost),
+            "Slower": lambda target, _: [line for line in self._slower if line.target == target],
             "Fixes": lambda target, changes: _alike(target, changes.fixes),
             "Other changes of verdict": lambda target, changes: _alike(target, changes.others),
             "Changed references": lambda target, changes: _alike(target, changes.references),
             "Version changes": lambda target, c: [_Line(target, str(each)) for each in c.versions],
+            "Changed settings": lambda target, c: [_Line(target, str(each)) for each in c.settings],
         }
         for title, describe in describers.items():
             if lines := [line for item in self._changes.items() for line in describe(*item)]:
                 yield title, lines
 
 
-def _nights(side: History, by_lab: bool) -> dict[str, Night]:
+def _by_name(side: History, by_lab: bool) -> dict[str, TargetHistory]:
     return {
-        f"{target.name} ({target.lab})" if by_lab else target.name: target.night
+        f"{target.name} ({target.lab})" if by_lab else target.name: target
         for target in side.targets
     }
 

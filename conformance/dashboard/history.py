@@ -1,12 +1,14 @@
 """Fold runs into a history for each target. Only a target's last two nights are kept whole."""
 
 import gc
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 
+from conformance.dashboard.past import PastNight
 from conformance.dashboard.tally import Tally
 from conformance.results.case import Case, Verdict
 from conformance.results.changes import Changes, changed_reference, compare
@@ -37,13 +39,19 @@ class CaseHistory:
             return
         if self.last_decided and passes != (self.last_decided[0].verdict is Verdict.PASS):
             earlier, its_origin = self.last_decided
-            changed = its_origin.versions != origin.versions or changed_reference(earlier, case)
+            setups = [(each.versions, each.settings) for each in (its_origin, origin)]
+            changed = setups[0] != setups[1] or changed_reference(earlier, case)
             self.flips.append((night, bool(changed)))
         self.last_decided = case, origin
         if passes:
             self.last_pass, self.failing_since = self.last_decided, None
         elif self.failing_since is None:
             self.failing_since = origin
+
+    def recent_failures(self, tonight: int) -> tuple[int, int]:
+        """On how many of the last nights it failed, and on how many it ran."""
+        recent = [each for at, each in self.verdicts.items() if tonight - at < FLAKY_NIGHTS]
+        return sum(verdict in _FAILING for verdict in recent), len(recent)
 
     def is_flaky(self, tonight: int) -> bool:
         """Two flips are most often a break and its fix, unless they are quick and unexplained."""
@@ -65,22 +73,54 @@ class TargetHistory:
         self.previous: Night | None = None
         self.trend: list[tuple[Origin, Tally]] = []  # a point for each closed night
         self.case_histories: dict[Key, CaseHistory] = {}
+        self.past: deque[PastNight] = deque(maxlen=TREND_NIGHTS)  # the latest too, once closed
         self.is_late = False
+        self._absences: list[TargetRun] = []
 
     def add(self, target_run: TargetRun) -> None:
         if not self.night.takes(target_run):
-            self.close_night()
-            self.previous, self.night = self.night, Night.opened_by(target_run)
+            self.close()
+            self._open_night(target_run)
+        elif self.night.is_absence_again(target_run):
+            self._absences.append(target_run)
+            return
+        elif not target_run.origin.target.absent:
+            self._absences.clear()  # they were machines without the device
+        self._take(target_run)
+
+    def close(self) -> None:
+        self._close_night()
+        absences, self._absences = self._absences, []
+        for target_run in absences:
+            self._open_night(target_run)
+            self._take(target_run)
+            self._close_night()
+
+    def _open_night(self, target_run: TargetRun) -> None:
+        self.previous, self.night = self.night, Night.opened_by(target_run)
+
+    def _take(self, target_run: TargetRun) -> None:
         self.night.add(target_run)
         for key, case in target_run.cases.items():
             if (case_history := self.case_histories.get(key)) is None:
                 case_history = self.case_histories[key] = CaseHistory()
             case_history.add(case, target_run.origin, len(self.trend))
 
-    def close_night(self) -> None:
+    def _close_night(self) -> None:
         for key, case in self.night.cases.items():
             self.case_histories[key].verdicts[len(self.trend)] = case.verdict
-        self.trend.append((self.night.origin, Tally.of(self.night.cases.values())))
+        tally = Tally.of(self.night.cases.values())
+        self.past.append(PastNight.of(len(self.trend), self.night, tally))
+        self.trend.append((self.night.origin, tally))
+
+    def page_of(self, origin: Origin) -> str | None:
+        """The address of the night that a run belongs to, while that has a page."""
+        number = next(
+            (at for at, (its, _) in enumerate(self.trend) if origin.started <= its.started), -1
+        )
+        if number < self.past[0].number:
+            return None
+        return f"nights/{file_stem(self.lab, self.name, self.trend[number][0].run_id)}.html"
 
     @property
     def origin(self) -> Origin:
@@ -151,6 +191,11 @@ class History:
     def targets(self) -> list[TargetHistory]:
         return [target for device in self.devices for target in device.targets]
 
+    @cached_property
+    def most_red(self) -> int:
+        """In any night that is drawn: all sparklines have this scale."""
+        return max((night.tally.red for each in self.targets for night in each.past), default=0)
+
 
 @contextmanager
 def _no_cycle_collection() -> Iterator[None]:
@@ -182,7 +227,7 @@ def fold(runs: Iterable[Run]) -> History:
 
     devices: dict[tuple[str, str], Device] = {}
     for target in targets.values():
-        target.close_night()
+        target.close()
         target.is_late = _is_late(target, latest_by_lab)
         if len(latest_by_lab) > 1:
             target.label = f"{target.name} ({target.lab})"

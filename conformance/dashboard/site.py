@@ -1,9 +1,9 @@
-"""Write the static site: an overview, pages for devices, targets and red cases, and badges."""
+"""Write the static site: its overview, its pages and its badges."""
 
 import base64
 import errno
 import hashlib
-import math
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
@@ -19,19 +19,22 @@ from conformance import shipped
 from conformance.dashboard.addresses import OURS, case_page
 from conformance.dashboard.difference import parted
 from conformance.dashboard.explained import Explanations
-from conformance.dashboard.findings import Entry, Findings, models_of, stale_by_lab
+from conformance.dashboard.findings import Entry, Findings, differing, models_of, stale_by_lab
 from conformance.dashboard.history import TREND_NIGHTS, History, fold
 from conformance.dashboard.inside import bar_length, inside_of, operator_rows
 from conformance.dashboard.plots import step_plot
+from conformance.dashboard.speed import MEASURES, speed_rows
+from conformance.dashboard.support import CSV_HEAD, MARKDOWN_MARK, SupportMatrix, kind_of
 from conformance.results.case import Verdict
-from conformance.results.changes import changed_reference, version_changes
+from conformance.results.changes import changed_reference, setup_changes
 from conformance.results.folder import Run
-from conformance.results.phrases import counted
+from conformance.results.nights import Origin
+from conformance.results.phrases import blame_in_words, counted, share
 from conformance.results.secrets import without_passwords
 from conformance.results.stale import Stale
 from conformance.results.text import file_stem, one_line, printable
 
-_SUBFOLDERS = ("devices", "targets", "cases", "badges", "scripts")
+_SUBFOLDERS = ("devices", "targets", "nights", "cases", "badges", "scripts")
 _TOP_PAGES = ("index.html", "failures.html")
 # Markers of a page that we wrote; pages of release 0.1.0 have only the second.
 _OUR_MARKERS = (
@@ -61,7 +64,15 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
     for address, script in explanations.scripts.items():
         (folder / address).write_bytes(script)
         written.add(folder / address)
-    pages = chain(_target_pages(history, stale), _failure_pages(everything, explanations))
+    support = SupportMatrix(history)
+    (folder / "support.md").write_text(support.as_markdown(), encoding="utf-8")
+    (folder / "support.csv").write_text(support.as_csv(), encoding="utf-8", newline="")
+    pages = chain(
+        _target_pages(history, stale),
+        _night_pages(history),
+        _failure_pages(everything, explanations),
+        [("index.html", "index.html", {"findings": everything, "support": support})],
+    )
     for address, template, values in pages:
         root = "../" * address.count("/")
         page = templates.get_template(template).render(history=history, root=root, **values)
@@ -81,10 +92,14 @@ def _refuse_foreign_site(folder: Path) -> None:
     foreign = [
         file for file, text in pages.items() if not any(sign in text for sign in _OUR_MARKERS)
     ]
-    for file in foreign:
-        if file.name in _TOP_PAGES or len(foreign) == len(pages):
-            problem = f"{file.name} there is not a page that llm-conformance wrote"
-            raise FileExistsError(errno.EEXIST, problem, str(folder))
+    foreign = [file for file in foreign if file.name in _TOP_PAGES or len(foreign) == len(pages)]
+    for name, start in (("support.md", MARKDOWN_MARK), ("support.csv", ",".join(CSV_HEAD))):
+        text = (folder / name).read_bytes() if (folder / name).is_file() else b""
+        if text and start.encode() not in text.partition(b"\n")[0]:
+            foreign.append(folder / name)
+    if foreign:
+        problem = f"{foreign[0].name} there is not a page that llm-conformance wrote"
+        raise FileExistsError(errno.EEXIST, problem, str(folder))
 
 
 def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[_Page]:
@@ -102,10 +117,18 @@ def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[
                 "tally": tally,
                 "targets": targets,
                 "badge": f"badges/{kind}-{stem}.svg",
+                "address": f"{kind}s/{stem}.html",
                 "findings": Findings(targets, stale),
             }
             yield f"{kind}s/{stem}.html", f"{kind}.html", values
             yield f"badges/{kind}-{stem}.svg", "badge.svg", values
+
+
+def _night_pages(history: History) -> Iterator[_Page]:
+    for target in history.targets:
+        for night in target.past:
+            if address := target.page_of(night.origin):
+                yield address, "night.html", {"target": target, "night": night}
 
 
 def _failure_pages(everything: Findings, explanations: Explanations) -> Iterator[_Page]:
@@ -120,7 +143,6 @@ def _failure_pages(everything: Findings, explanations: Explanations) -> Iterator
             }
             yield entry.page, "case.html", values
     yield "failures.html", "failures.html", {"findings": everything}
-    yield "index.html", "index.html", {"findings": everything}
 
 
 def _templates() -> jinja2.Environment:
@@ -142,7 +164,13 @@ def _templates() -> jinja2.Environment:
         SCRIPT=Markup(script),
         SCRIPT_HASH=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         TREND_NIGHTS=TREND_NIGHTS,
+        MEASURES=MEASURES,
         Verdict=Verdict,
+        blame_in_words=blame_in_words,
+        differing=differing,
+        kind_of=kind_of,
+        setup_changes=setup_changes,
+        speed_rows=speed_rows,
         case_page=case_page,
         changed_reference=changed_reference,
         counted=counted,
@@ -152,11 +180,11 @@ def _templates() -> jinja2.Environment:
         operator_rows=operator_rows,
         bar_length=bar_length,
         parted=parted,
+        report=report,
         rerun=rerun,
         step_plot=step_plot,
-        version_changes=version_changes,
     )
-    templates.filters.update(when=_when, number="{:,}".format, share=_share)
+    templates.filters.update(when=_when, number="{:,}".format, share=share, spans=_spans)
     return templates
 
 
@@ -172,17 +200,22 @@ def rerun(entry: Entry) -> str:
 
 
 def explain(entry: Entry) -> str:
-    folder = entry.origin.folder or "RUN_DIR"
+    folder = entry.origin.folder.absolute() if entry.origin.folder else "RUN_DIR"
     return shlex.join(["conformance", "explain", str(folder), *entry.case.cell])
+
+
+def report(origin: Origin) -> str:
+    folder = origin.folder.absolute() if origin.folder else Path("RUN_DIR")
+    return shlex.join(["conformance", "report", str(folder), "--out", str(folder / "dashboard")])
 
 
 def _when(time: datetime, pattern: str = "%Y-%m-%d %H:%M UTC") -> str:
     return time.astimezone(timezone.utc).strftime(pattern)
 
 
-def _share(used: float | None) -> str:
-    if used is None:
-        return ""
-    if used >= 1e6:
-        return "∞" if math.isinf(used) else f"{used:.0e}×"
-    return f"{used:.0%}" if used <= 1 else f"{used:,.1f}×" if used < 100 else f"{used:,.0f}×"
+def _spans(text: str) -> Markup:
+    """Our own advice marks names with backticks."""
+    parts = re.split(r"`([^`]+)`", without_passwords(text))
+    return Markup().join(
+        Markup("<code>%s</code>") % part if at % 2 else part for at, part in enumerate(parts)
+    )

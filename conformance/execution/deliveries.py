@@ -71,7 +71,7 @@ def _is_not_offered(cell: Cell, paths: list[Expected], delivery: Delivery) -> bo
 def _explained(cell: Cell, paths: list[Expected], delivery: Delivery, outcome: Outcome) -> Outcome:
     message = outcome.message
     if outcome.stage is Stage.GENERATE:
-        message = f"With a prompt {delivery}: {message}"
+        message = f"On a prompt {delivery}: {message}"
     if fault := _fault_on_the_cpu(cell, paths, delivery):
         message = f"{message.removesuffix('.')}. Stock transformers on the CPU {fault} too."
         return replace(outcome, message=message, blame=Blame.TRANSFORMERS)

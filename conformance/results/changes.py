@@ -18,7 +18,7 @@ class Change(NamedTuple):
 
 
 class VersionChange(NamedTuple):
-    """A package, driver or device that differs between two nights."""
+    """A package, a driver, the device or a setting that differs between two nights."""
 
     name: str
     before: str
@@ -38,6 +38,7 @@ class Changes:
     others: dict[Key, Change] = field(default_factory=dict)
     references: dict[Key, Change] = field(default_factory=dict)
     versions: list[VersionChange] = field(default_factory=list)
+    settings: list[VersionChange] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -56,6 +57,7 @@ def compare(before: Night | None, after: Night | None) -> Changes:
             changes.lost[key] = Change(old, "no longer in the run")
     if before and after:
         changes.versions = version_changes(before.origin, after.origin)
+        changes.settings = setting_changes(before.origin, after.origin)
     return changes
 
 
@@ -100,6 +102,18 @@ def version_changes(before: Origin, after: Origin) -> list[VersionChange]:
         return []
     if {SUITE} in (old.keys(), new.keys()):  # a target that never started has reported nothing
         old, new = {SUITE: old[SUITE]}, {SUITE: new[SUITE]}
+    return _differences(old, new)
+
+
+def setting_changes(before: Origin, after: Origin) -> list[VersionChange]:
+    return _differences(before.settings, after.settings)
+
+
+def setup_changes(before: Origin, after: Origin) -> list[VersionChange]:
+    return version_changes(before, after) + setting_changes(before, after)
+
+
+def _differences(old: dict[str, str], new: dict[str, str]) -> list[VersionChange]:
     return [
         VersionChange(name, old.get(name, "none"), new.get(name, "none"))
         for name in {**new, **old}

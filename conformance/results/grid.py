@@ -39,6 +39,16 @@ class CellSummary:
         return max((share for share in used if share is not None), default=None)
 
     @property
+    def shown_share(self) -> float | None:
+        """That of the check which a page names; of a cell that passes, the largest."""
+        return self.tolerance_used if self.verdict is Verdict.PASS else self.worst.tolerance_used
+
+    @property
+    def closest_pass(self) -> float:
+        passes = (case for case in self.cases if case.verdict is Verdict.PASS)
+        return max((case.tolerance_used or 0.0 for case in passes), default=0.0)
+
+    @property
     def weakness(self) -> str | None:
         """Why a pass is worth less than it looks. One check on logits covers those on tokens."""
         if self.verdict is not Verdict.PASS:

@@ -1,5 +1,6 @@
 """A night: what one target of one lab showed, in one run or in several that belong together."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -8,6 +9,7 @@ from pathlib import Path
 from conformance.results.archive import FoundRun
 from conformance.results.case import Case, Verdict
 from conformance.results.folder import ModelRecord, Run, TargetRecord
+from conformance.results.secrets import without_passwords
 
 # Long enough for shards and morning reruns, yet ends before tomorrow's run despite queue delays.
 NIGHT = timedelta(hours=18)
@@ -33,6 +35,19 @@ class Origin:
         facts = {"device": self.target.device_name, "driver": self.target.driver}
         reported = {name: value for name, value in facts.items() if value} | self.target.versions
         return reported | {SUITE: self.suite_version}
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What the matrix says of the target. A stored run of 0.1.0 may hold a URL's password."""
+        target = self.target
+        lists = ("approximations", "accepted_fallbacks", "imports")
+        settings = {
+            "stack": target.stack,
+            **{f"options.{name}": json.dumps(value) for name, value in target.options.items()},
+            **{f"env.{name}": str(value) for name, value in target.env.items()},
+            **{name: ", ".join(getattr(target, name)) for name in lists if getattr(target, name)},
+        }
+        return {name: without_passwords(value) for name, value in settings.items()}
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,12 @@ class Night:
         tried = [key for key, case in self.cases.items() if case.verdict is not Verdict.SKIP]
         return 2 * sum(key in target_run.cases for key in tried) <= len(tried)
 
+    def is_absence_again(self, target_run: TargetRun) -> bool:
+        """Whether it is another night of absence, unless a machine with the device reports too."""
+        are_absent = self.origin.target.absent and target_run.origin.target.absent
+        repeated = sum(key in target_run.cases for key in self.cases)
+        return bool(are_absent) and 2 * repeated > len(self.cases)
+
     def add(self, target_run: TargetRun) -> None:
         if self._lacked_the_device(target_run):
             self.absent_in = target_run.origin
@@ -97,5 +118,6 @@ def target_runs(run: Run) -> Iterator[TargetRun]:
         by_target.setdefault(case.target, {})[case.model, case.dtype, case.check] = case
     for name, cases in by_target.items():
         target = header.targets.get(name) or TargetRecord(device="unknown", stack="unknown")
-        origin = Origin(header.run_id, header.started, header.matrix, target, folder, suite)
+        matrix = header.matrix_file or header.matrix
+        origin = Origin(header.run_id, header.started, matrix, target, folder, suite)
         yield TargetRun(header.lab, name, origin, header.models, cases)

@@ -1,0 +1,82 @@
+"""A cell's speed over the nights: its plots, and whether tonight's is a drop beyond its noise."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, median
+
+from conformance.dashboard.history import TargetHistory
+from conformance.dashboard.plots import Point
+from conformance.results.case import Speed
+
+LEAST_NIGHTS, _MOST_NIGHTS = 3, 10
+_DEVIATIONS = 4
+_MEAN_RANGE = 2 / math.sqrt(math.pi)  # of two normal samples, in standard deviations
+_LEAST_SPAN = 0.25  # of a plot, as a share of its largest value, so that noise looks flat
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One figure of a `Speed`."""
+
+    name: str
+    of: Callable[[Speed], float | None]
+    pattern: str
+    worse: int  # 1 where more is slower, -1 where less is, and 0 for what the gate leaves alone
+
+
+MEASURES = (
+    Measure("tokens a second", lambda speed: speed.tokens_per_second, "{:,.1f}", -1),
+    Measure("first token", lambda speed: 1e3 * (speed.first_token_seconds or 0), "{:,.1f} ms", 1),
+    Measure("peak memory", lambda speed: (speed.peak_bytes or 0) / 1e9, "{:,.2f} GB", 0),
+)
+
+
+def slowdown(measure: Measure, earlier: list[Speed], tonight: Speed, most: float) -> str | None:
+    """Says how it is slower than the median of the last nights, by over `most` and their noise."""
+    values = list(filter(None, map(measure.of, earlier)))[-_MOST_NIGHTS:]
+    if not (now := measure.of(tonight)) or len(values) < LEAST_NIGHTS:
+        return None
+    # Steps from night to night, so that one lasting change does not pass for noise.
+    noise = fmean(abs(math.log(b / a)) for a, b in pairwise(values)) / _MEAN_RANGE
+    allowed = max(math.log1p(most), _DEVIATIONS * noise)
+    if (drop := measure.worse * math.log(now / median(values))) <= allowed:
+        return None
+    usual, found = (measure.pattern.format(each) for each in (median(values), now))
+    return (
+        f"{measure.name} {usual} → {found}: {math.expm1(drop):.0%} more time, "
+        f"where {math.expm1(allowed):.0%} is allowed"
+    )
+
+
+@dataclass(frozen=True)
+class Trend:
+    """One measure of one cell by night, in percent of a plot's width and height."""
+
+    latest: str
+    span: str
+    points: list[Point]
+
+
+def speed_rows(target: TargetHistory) -> dict[tuple[str, str], list[Trend | None]]:
+    """By model and dtype, for the cells that were timed tonight."""
+    return {
+        cell: [_trend(measure, [n.speeds.get(cell) for n in target.past]) for measure in MEASURES]
+        for cell in target.past[-1].speeds
+    }
+
+
+def _trend(measure: Measure, nights: list[Speed | None]) -> Trend | None:
+    values = [measure.of(speed) if speed else None for speed in nights]
+    if not values[-1]:
+        return None
+    low, high = (extreme(filter(None, values)) for extreme in (min, max))
+    height, middle = max(high - low, _LEAST_SPAN * high), (low + high) / 2
+    points = [
+        (round(100 * (at + 1) / len(values), 1), round(50 - 90 * (value - middle) / height, 1))
+        for at, value in enumerate(values)
+        if value
+    ]
+    span = f"{measure.pattern.format(low)} to {measure.pattern.format(high)}"
+    return Trend(measure.pattern.format(values[-1]), span, points)
