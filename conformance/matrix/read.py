@@ -90,7 +90,8 @@ def _memory_limit(environment: Mapping[str, str]) -> int | None:
         return None
     with contextlib.suppress(ValidationError):
         size = TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)([kmgt]i?)$", r"\1B", text))
-        if size and not (text[-1].isdigit() and size < 1e6):  # a bare 4 hardly means bytes
+        is_whole = re.fullmatch(r"[\d.]+\s*[A-Za-z]*", text)  # pydantic reads 4,5GB as 4
+        if is_whole and size and not (text[-1].isdigit() and size < 1e6):  # 4 hardly means bytes
             return int(size)
     raise MatrixError("CONFORMANCE_MEMORY", (), f"{text!r} is no size; write it like 4GB.")
 

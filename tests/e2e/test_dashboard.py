@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import sync_playwright
 
-from benchmarks.made_up_runs import write_nights
+from benchmarks.made_up_runs import write_fleet, write_nights
 from conformance.cli import main
 from conformance.results.case import Detail, KnownEntry
 from conformance.results.explanations import write_explanation
@@ -73,7 +73,7 @@ def test_the_overview_leads_from_what_broke_to_its_cause(page, site):
     assert news[3].startswith("fixed 2 cases in 2 cells on h100")
 
     page.click("#news li a")
-    assert "cause mismatch blame device" in text(page, "#diagnosis")
+    assert "cause mismatch blame device: the device, its driver" in text(page, "#diagnosis")
     assert [shlex.split(line) for line in page.locator(".command").all_inner_texts()] == [
         ["conformance", "run", "nightly.toml", "-k", "[gemma2-1-mini-hpu-lazy-bf16]"],
         ["conformance", "explain", str(max(site.parent.glob("2026*"))), *GEMMA],
@@ -119,7 +119,10 @@ def test_an_explanation_names_and_marks_the_first_module_over_its_limit(page, tm
     assert page.locator(".plot .nan").count() == 1
     assert min(site.glob("cases/*")).stat().st_size < 30_000
     (copy,) = site.glob("scripts/*.py")
-    assert page.locator("#explanation a").evaluate("link => link.href") == copy.as_uri()
+    assert page.locator("#explanation a").first.evaluate("link => link.href") == copy.as_uri()
+    with page.expect_download() as download:
+        page.click("#explanation [download]")
+    assert download.value.path().read_bytes() == copy.read_bytes()
     assert copy.read_text(encoding="utf-8") == "print('é')"
 
 
@@ -259,7 +262,7 @@ def test_text_stays_text_and_names_stay_inside_the_site(page, tmp_path):
     site = report(tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
     pages = list(site.rglob("*.html"))
-    assert len(pages) == 5
+    assert len(pages) == 7
     for file in pages:
         page.goto(file.as_uri())
         assert page.locator("img, script:not(main > script)").count() == 0
@@ -269,11 +272,88 @@ def test_text_stays_text_and_names_stay_inside_the_site(page, tmp_path):
         assert tags == {"svg", "title", "rect", "g", "text"}
 
 
-def test_no_page_is_wider_than_a_phone(page, site):
-    page.set_viewport_size({"width": 360, "height": 740})
-    for pattern in ("index.html", "failures.html", "devices/*hpu*", "targets/*", "cases/*gemma*"):
-        visit(page, site, pattern)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, pattern
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    write_fleet(runs := tmp_path_factory.mktemp("fleet"), nights=8)
+    return report(runs)
+
+
+@pytest.mark.parametrize("width", [360, 720])
+def test_no_page_is_wider_than_its_window(page, fleet, width):
+    page.set_viewport_size({"width": width, "height": 740})
+    tops = ("index.html", "failures.html", "devices/*hpu*", "cases/*gemma*", "cases/*npu*")
+    for pattern in (*tops, "targets/*npu*", "targets/*tpu*", "nights/*npu*0308*"):
+        visit(page, fleet, pattern)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, pattern
+
+
+def models_shown(page):
+    return [name.split()[0] for name in page.locator(".grid tbody th:visible").all_inner_texts()]
+
+
+def test_the_front_page_is_a_support_matrix_that_filters_and_leads_to_a_cause(page, fleet):
+    visit(page, fleet, "index.html")
+    assert text(page, "h2").startswith("Support matrix")
+    assert text(page, "#absent") == "Not tested: tpu (second)"
+    assert "tpu" not in text(page, "table")
+    page.select_option("[name=show]", "differ")
+    page.select_option("[name=kind]", "real")
+    assert models_shown(page) == ["llama-1b", "mistral-1b"]
+    page.click("tr:has-text('mistral-1b') .fail")
+    assert text(page, "h1") == "✗ fail mistral-1b · hpu-lazy · bf16 · decode"
+    page.click("#checks a:has-text('chat')")
+    assert text(page, "h1").endswith("chat")
+    page.go_back()
+    page.go_back()
+    assert (page.input_value("[name=show]"), len(models_shown(page))) == ("differ", 2)
+
+
+def test_an_earlier_night_opens_and_a_changed_setting_is_named(page, fleet):
+    visit(page, fleet, "cases/*npu-llama*generate*")
+    assert "changed since env.CACHE_DTYPE f16 → u8" in text(page, "#history")
+    assert text(page, "#steps h2").startswith("How far the chosen token trails")
+    page.click("dt:text('last passed') + dd a")
+    assert text(page, "h1") == "npu on 2026-03-06 05:00 UTC ✗ 2 red"
+    assert "long static-shape: Generating raised" in text(page, "#cells")
+    page.click("#neighbours a:has-text('03-07')")
+    assert "env.CACHE_DTYPE u8 was f16" in text(page, "#setup")
+    visit(page, fleet, "cases/*arc*repeat*")
+    assert "flaky it failed on 5 of the last 8 nights" in text(page, "#history")
+    visit(page, fleet, "cases/*npu*long*")
+    assert text(page, "dt:text('advice') + dd code") == "options.properties"
+
+
+def test_speed_is_plotted_by_night(page, fleet):
+    visit(page, fleet, "targets/*hpu-eager*")
+    points = page.locator("#speed polyline").first.get_attribute("points").split()
+    heights = [float(point.split(",")[1]) for point in points]
+    assert len(heights) == 8
+    assert heights[-1] - max(heights[:-1]) > 50
+
+
+def test_sorting_skips_and_search_go_by_what_is_shown(page, tmp_path):
+    cases = [
+        case(model="a", tolerance_used=0.2),
+        case("skip", model="a", check="chat"),
+        case(model="b", tolerance_used=0.9),
+        case(model="c", check="load"),
+        case("fail", model="c", message="a wrong kernel"),
+        case("fail", model="c", check="chat", tolerance_used=50.0),
+    ]
+    write_run(tmp_path, 1, *cases)
+    visit(page, report(tmp_path), "targets/*")
+    assert "3.0× decode" in text(page, "td.fail")
+    for field, value, models in (("sort", "closest", "bac"), ("sort", "red", "cab")):
+        page.select_option(f"[name={field}]", value)
+        assert models_shown(page) == list(models)
+    page.fill("[name=q]", "pass")
+    assert models_shown(page) == ["a", "b"]
+    assert page.locator("td.fail").evaluate("cell => cell.inert")
+    page.fill("[name=q]", "kernel")
+    assert "a wrong kernel" in text(page, ".grid td:visible")
+    page.fill("[name=q]", "")
+    page.select_option("[name=show]", "skip")
+    assert models_shown(page) == ["a"]
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -314,6 +394,8 @@ def test_every_link_leads_to_a_file_of_the_site(site):
     for file in site.rglob("*.html"):
         for link in re.findall(r'<a [^>]*href="([^"]*)"', file.read_text(encoding="utf-8")):
             address = urlsplit(link)
+            if address.scheme == "data":
+                continue
             linked = (file.parent / unquote(address.path)).read_text(encoding="utf-8")
             assert not address.fragment or f'id="{address.fragment}"' in linked
 
@@ -324,11 +406,11 @@ def test_badges(tmp_path):
     write_run(tmp_path, 2, *cases, case("skip", target="none"), case("not-run", target="bad"))
     titles = {ElementTree.parse(f).findtext("{*}title") for f in report(tmp_path).glob("badges/*")}
     assert titles == {
-        "good: 1 of 2 pass",
-        "late: 1 of 1 pass, out of date",
-        "none: not tested",
-        "bad: 1 red, 0 of 1 pass",
-        "hpu: 1 red, 2 of 5 pass, out of date",
+        "good, haifa, 2026-01-02: 1 of 2 pass",
+        "late, haifa, 2026-01-01: 1 of 1 pass, out of date",
+        "none, haifa, 2026-01-02: not tested",
+        "bad, haifa, 2026-01-02: 1 red, 0 of 1 pass",
+        "hpu, haifa, 2026-01-01: 1 red, 2 of 5 pass, out of date",
     }
 
 

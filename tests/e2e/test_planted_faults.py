@@ -91,6 +91,14 @@ def test_no_other_check_sees_a_fault_of_caches_or_shapes(run, fault):
     assert [check for _, _, check, _ in finished.not_passed()] == list(FAULTS[fault][1])
 
 
+def test_a_wrong_choice_has_each_steps_gap_for_its_plot(planted):
+    detail = planted.case(target="coarse_argmax", check="generate")["detail"]
+    *right, (gap, limit) = zip(detail["errors"], detail["limits"], strict=True)
+    assert detail["of_choices"]
+    assert gap is None or gap > limit
+    assert all(gap <= limit for gap, limit in right)
+
+
 def test_the_terminal_has_one_line_for_each_red_cell(planted):
     lines = [line for line in planted.output.splitlines() if line.startswith("FAIL ")]
     assert planted.status == 1

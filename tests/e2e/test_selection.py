@@ -13,7 +13,8 @@ PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
 # No machine has this many cards, so the target is absent everywhere.
 ABSENT = '[targets.far]\ndevice = "cuda:99"\n'
 SMALL = 'dtypes = ["fp32"]\nchecks = ["load", "placement"]\n' + MINI
-FLOAT_CELLS, QUANTISED_CELLS = 31, 18  # of each of the default matrix's four models
+FLOAT_CELLS, QUANTISED_CELLS = 38, 18  # of each of the default matrix's four models
+VLLM_CELLS = 3  # which have `concurrent` too
 
 
 def collected(*arguments, folder=CHECKOUT):
@@ -23,19 +24,19 @@ def collected(*arguments, folder=CHECKOUT):
 
 def test_bare_pytest_in_the_checkout_is_the_default_matrix():
     cases = collected()
-    assert len(cases) == 4 * (FLOAT_CELLS * 13 + QUANTISED_CELLS * 14)
+    assert len(cases) == 4 * (FLOAT_CELLS * 15 + QUANTISED_CELLS * 16 + VLLM_CELLS)
     assert cases[:2] == ["test_load[smollm2-cpu-fp32]", "test_placement[smollm2-cpu-fp32]"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "count", "pattern"),
     [
-        (["-m", "hpu"], 4 * 9 * 13, "-hpu-"),
-        (["-m", "cpu and bf16"], 4 * 2 * 13, "-cpu-bf16"),
+        (["-m", "hpu"], 4 * (10 * 15 + 1), "-hpu-"),
+        (["-m", "cpu and bf16"], 4 * 2 * 15, "-cpu-bf16"),
         (["-m", "torch and decode and mps"], 4 * 3, r"test_decode\[.*-mps-"),
-        (["-k", "[smollm2-xpu-fp16]"], 13, "smollm2-xpu-fp16"),
+        (["-k", "[smollm2-xpu-fp16]"], 15, "smollm2-xpu-fp16"),
         (["--conformance-matrix=smoke", "-k", "chat"], 4, "test_chat"),
-        (["conformance/checks/test_beam.py", "--conformance-matrix=full"], 4 * 49, "test_beam"),
+        (["conformance/checks/test_beam.py", "--conformance-matrix=full"], 4 * 56, "test_beam"),
     ],
 )
 def test_selecting(arguments, count, pattern):
@@ -95,7 +96,8 @@ def test_skips_beside_a_pass_exit_0_and_pytest_never_imports_torch(run, tmp_path
     finished = run('lab = "haifa"\n' + SMALL + CPU + ABSENT + rule, "-p", "spy")
     assert finished.status == 0
     assert "has torch: False" in finished.output
-    assert "\nmini-cpu-fp32 .s\n" in finished.output  # and no mark for the absent target
+    assert "\nmini on cpu in fp32: 1 passed, 1 skipped in " in finished.output
+    assert "mini on far" not in finished.output
     assert "not today" in finished.case(target="cpu", check="placement", verdict="skip")["message"]
     assert finished.header["lab"] == "haifa"
     assert {"torch", "transformers"} <= set(finished.header["targets"]["cpu"]["versions"])
@@ -121,6 +123,13 @@ def test_a_required_target_is_an_error_and_x_leaves_the_rest_not_run(run, key, o
         (["run", "smoke", "--out", "bad.toml"], 4, "cannot be made"),
         (["run", "smoke", "--conformance-require=cpus"], 4, "did you mean 'cpu'"),
         (["run", "smoke", "--no-such-flag"], 4, "unrecognized"),
+        (["run", "smoke", "--colect-only"], 4, "did you mean '--collect-only'?"),
+        (["run", "smoke", "--device", "cpu"], 4, "`run` has no --device"),
+        (["run", "smoke", "-m", "cpu and bfloat16"], 4, "did you mean 'bf16'?"),
+        (["run", "smoke", "-m", "gaudi"], 4, "no marker 'gaudi'; did you mean 'hpu'?"),
+        (["run", "smoke", "-m", "not decod", "--co"], 0, "did you mean 'decode'?"),
+        (["run", "Qwen/Qwen2.5-7B"], 4, "give it to `conformance check`"),
+        (["report", "taken", "--ouy", "x"], 4, "did you mean '--out'?"),
         (["run", "smoke", "--resume"], 4, "add --out DIR"),
         (["reprot"], 4, "did you mean 'report'"),
         (["report", "nowhere"], 4, "not a run folder"),

@@ -132,3 +132,16 @@ def test_wrong_numbers_are_told_apart_by_target_and_by_the_first_check_to_see_th
     ]
     only_long = [case(model="c"), case("fail", model="c", check="long")]
     assert sizes([*everywhere, *only_long, case("fail", target="other")]) == [4, 1, 1]
+
+
+def test_runs_of_absence_are_nights_apart_unless_a_machine_has_the_device(tmp_path):
+    def nights():
+        (target,) = fold(read_runs([tmp_path])).targets
+        return [tally.passed for _, tally in target.trend]
+
+    write_run(tmp_path, 1, case())
+    for hours in (0, 1):
+        write_run(tmp_path, 2 + hours / 24, case("skip"), absent="no card")
+    assert nights() == [1, 0, 0]
+    write_run(tmp_path, 2.1, case())
+    assert nights() == [1, 1]

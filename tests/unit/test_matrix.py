@@ -39,8 +39,9 @@ def test_default_leaves_nothing_out_on_an_accelerator(tmp_path):
     assert stock == ["cpu", "cuda", "xpu", "mps", "hpu"]
     cells = matrix.cells.values()
     on_a_cpu = [c.id for c in cells if (c.id.model, c.target.kind) == ("smollm2", "cpu")]
-    assert [cell.id for cell in cells if cell.exclusions] == on_a_cpu
-    assert len(on_a_cpu) == 14
+    rules = matrix.document.exclude
+    assert [cell.id for cell in cells if any(r in rules for r in cell.exclusions)] == on_a_cpu
+    assert len(on_a_cpu) == 15
 
 
 @pytest.mark.parametrize(

@@ -71,4 +71,4 @@ def test_a_stored_run_that_holds_one_is_published_without_it(tmp_path):
     write_run(tmp_path, 1, case("fail", message=url), env={"VIA": url}, options={"a": [url]})
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "site")]) == 0
     pages = "".join(file.read_text() for file in (tmp_path / "site").rglob("*.html"))
-    assert "sesame" not in pages and "VIA=http://me:***@host" in pages
+    assert "sesame" not in pages and "env.VIA</dt><dd>http://me:***@host" in pages
