@@ -69,7 +69,7 @@ def write_medium(path, seed):
     ("model", "key", "name"), [("qwen2-vl", "image", "a.png"), ("whisper", "audio", "a.wav")]
 )
 def test_a_prompts_file_names_a_labs_own_medium(run, tmp_path, model, key, name):
-    (tmp_path / "ours.jsonl").write_text(json.dumps({"id": "own", "text": "What?", key: name}))
+    (tmp_path / "ours.jsonl").write_text(json.dumps({"prompt": "What?", key: name}))
     matrix = 'checks = ["decode"]\nprompts = "ours.jsonl"\n' + table(model) + BF16
     digests = set()
     for seed in (0, 1):

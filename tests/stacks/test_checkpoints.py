@@ -1,4 +1,4 @@
-"""Checkpoints that their real tools have quantised, judged with no float parent."""
+"""Checkpoints and caches that their real tools quantise, judged with no float parent."""
 
 import shutil
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import model_table, small_checkpoint
-from tests.support.running import execute, planted_target
+from tests.support.running import MINI, execute, planted_target
 from tests.support.stack_questions import assert_green, target
 
 TOOLS = {
@@ -36,3 +36,12 @@ def test_it_is_green_and_red_with_a_fault(run, tmp_path, how):
     case = finished.case(target="position_off_by_one")
     assert (case["verdict"], case["cause"]) == ("fail", "mismatch"), case
     print(f"{how}, with the fault: {case['tolerance_used']}")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_a_quantised_cache_is_green_and_red_with_a_fault(run, dtype):
+    option = f'options.quantized_cache = "{dtype}"'
+    matrix = 'checks = ["decode", "cache"]\n' + MINI + target("healthy", "torch", ["fp32"], keys=option)
+    finished = run(matrix + planted_target("layer_skipped", keys=option))
+    assert_green(finished, "decode", "cache", target="healthy")
+    assert finished.case(target="layer_skipped", check="decode")["cause"] == "mismatch"
