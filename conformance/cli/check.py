@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from conformance.plugin.launching import PYTEST_FLAGS, run_checks
+    from conformance.cli._launching import PYTEST_FLAGS, run_checks
     from conformance.quickstart.verdict import show_checks, verdict_of
     from conformance.results.folder import holds_a_run, new_run_id, read_run
 

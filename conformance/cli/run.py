@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from conformance.plugin.launching import PYTEST_FLAGS, run_checks
+    from conformance.cli._launching import PYTEST_FLAGS, run_checks
 
     def complain(words: list[str]) -> str:
         for flag, _, _ in (word.partition("=") for word in words):

@@ -41,7 +41,9 @@ def test_it_is_green_and_red_with_a_fault(run, tmp_path, how):
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_a_quantised_cache_is_green_and_red_with_a_fault(run, dtype):
     option = f'options.quantized_cache = "{dtype}"'
-    matrix = 'checks = ["decode", "cache"]\n' + MINI + target("healthy", "torch", ["fp32"], keys=option)
+    matrix = (
+        'checks = ["decode", "cache"]\n' + MINI + target("healthy", "torch", ["fp32"], keys=option)
+    )
     finished = run(matrix + planted_target("layer_skipped", keys=option))
     assert_green(finished, "decode", "cache", target="healthy")
     assert finished.case(target="layer_skipped", check="decode")["cause"] == "mismatch"

@@ -123,9 +123,12 @@ class Server(Engine):
         """All requests are in flight at once. Only this thread uses the tokenizer."""
         free = {key: value for key, value in self._can.asking.items() if key != "logit_bias"}
 
-        def tops(run: Run) -> list[Top]:
+        # llama-server answers 500 to a reply that begins inside a character.
+        firsts = self.spell([[run.path.tokens[run.start]] for run in runs])
+
+        def tops(run: Run, first: str) -> list[Top]:
             steps = min(run.steps, _STEPS_A_REQUEST)
-            found = ask(run.prompt, steps, **free).tops
+            found = [] if first.startswith("\ufffd") else ask(run.prompt, steps, **free).tops
             if len(found) != steps:  # at an EOS, or inside a character, steps go missing
                 found = ask(run.prompt, 1, **self._can.asking).tops[:1]
             if not found or min(map(len, found)) < self._can.width:
@@ -138,7 +141,7 @@ class Server(Engine):
 
         return [
             [(chosen(run, step, top), top) for step, top in enumerate(found, run.start)]
-            for run, found in zip(runs, list(pool.map(tops, runs)))
+            for run, found in zip(runs, list(pool.map(tops, runs, firsts)))
         ]
 
     def force_chat(
