@@ -27,7 +27,7 @@ UNAVAILABLE = {
     "cut-zip": "is cut short",
     "cut-pickle": "cannot be read",
     "artifact": "git lfs pull",
-    "adapter": "is an adapter (LoRA or the like), not a whole model: merge it into lab/base",
+    "adapter": "is an adapter (LoRA or the like), not a whole model: name it in `adapter`",
 }
 UNSUITED = {
     "speech": "encoder-decoder",
@@ -107,6 +107,7 @@ def finished(tmp_path_factory):
     build(folder)
     keys = {name: f'source = "./{name}"' for name in (*UNAVAILABLE, *UNSUITED, *TOKENIZERS)}
     keys["artifact"] = 'source = "./sound"\nartifact = "./pointer"'
+    keys["speech"] += '\nauto_class = "AutoModelForCausalLM"'
     keys |= {name: f'source = "./{name}"' for name in ("sound", "drafter")}
     matrix = 'dtypes = ["fp32"]\nchecks = ["load", "decode"]\n' + CPU
     matrix += "".join(f"[models.{name}]\n{text}\n" for name, text in keys.items())

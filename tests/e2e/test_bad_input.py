@@ -18,7 +18,7 @@ MODELS = {
     "untrusted": (f"source = '{SUPPORT / 'remote_model'}'", "trust_remote_code = true"),
     "architecture": ('architecture = "lama"', "did you mean 'llama'"),
     "vocabulary": ('architecture = "llama"\nconfig.vocab_size = 99', "raise `vocab_size`"),
-    "not-causal": ('source = "./seq2seq"', "not a causal language model"),
+    "not-causal": ('source = "./vision"', "not a causal language model"),
     "setting": ('architecture = "llama"\nconfig = { hiden_size = 8 }', "'hidden_size'"),
 }
 TARGETS = {
@@ -43,8 +43,8 @@ class Hub(BaseHTTPRequestHandler):
 def mistakes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mistakes")
     (folder / "empty").mkdir()
-    (folder / "seq2seq").mkdir()
-    (folder / "seq2seq" / "config.json").write_text('{"model_type": "t5"}')
+    (folder / "vision").mkdir()
+    (folder / "vision" / "config.json").write_text('{"model_type": "vit"}')
     execute([sys.executable, "-m", "venv", "--without-pip", "bare"], folder)
     matrix = TOP + "".join(f"[models.{name}]\n{keys}\n" for name, (keys, _) in MODELS.items())
     matrix += MINI + CPU

@@ -44,7 +44,7 @@ def test_a_red_case_is_explained_and_has_a_report(tmp_path):
     hook.write_text(
         f"import sys\nsys.path.append({str(SUPPORT / 'planted')!r})\n"
         "class Stack:\n"
-        "    def place(self, model):\n"
+        "    def place(self, model, dtype):\n"
         "        import planted_faults\n"
         "        planted_faults.decode_kernel_skewed()\n"
         "        return model\n"

@@ -298,14 +298,14 @@ def test_the_front_page_is_a_support_matrix_that_filters_and_leads_to_a_cause(pa
     assert "tpu" not in text(page, "table")
     page.select_option("[name=show]", "differ")
     page.select_option("[name=kind]", "real")
-    assert models_shown(page) == ["llama-1b", "mistral-1b"]
+    assert models_shown(page) == ["a-long-name-7b-instruct-v0.3", "llama-1b", "mistral-1b"]
     page.click("tr:has-text('mistral-1b') .fail")
     assert text(page, "h1") == "✗ fail mistral-1b · hpu-lazy · bf16 · decode"
     page.click("#checks a:has-text('chat')")
     assert text(page, "h1").endswith("chat")
     page.go_back()
     page.go_back()
-    assert (page.input_value("[name=show]"), len(models_shown(page))) == ("differ", 2)
+    assert (page.input_value("[name=show]"), len(models_shown(page))) == ("differ", 3)
 
 
 def test_an_earlier_night_opens_and_a_changed_setting_is_named(page, fleet):
@@ -319,7 +319,7 @@ def test_an_earlier_night_opens_and_a_changed_setting_is_named(page, fleet):
     assert "env.CACHE_DTYPE u8 was f16" in text(page, "#setup")
     visit(page, fleet, "cases/*arc*repeat*")
     assert "flaky it failed on 5 of the last 8 nights" in text(page, "#history")
-    visit(page, fleet, "cases/*npu*long*")
+    visit(page, fleet, "cases/*npu-llama*long*")
     assert text(page, "dt:text('advice') + dd code") == "options.properties"
 
 

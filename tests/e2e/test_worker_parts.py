@@ -155,4 +155,7 @@ def test_a_model_in_a_cycle_is_freed_after_its_memory_was_read():
 def test_only_the_weights_that_would_be_loaded_need_memory(tmp_path):
     files = small_checkpoint(tmp_path)
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "model.fp16.safetensors")
-    assert host.memory_for(files).parameters == loading.load_for_reference(files, "fp32").parameters
+    assert (
+        host.memory_for(files).size.parameters
+        == loading.load_for_reference(files, "fp32").parameters
+    )

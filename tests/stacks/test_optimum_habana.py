@@ -6,7 +6,7 @@ from tests.support.devices import FOLDER, python_target
 from tests.support.running import MINI, SUPPORT, run_matrix
 from tests.support.stack_questions import assert_explained, target
 
-BRIDGE = SUPPORT / "gaudi"
+BRIDGE = f"{SUPPORT / 'gaudi'}:{SUPPORT / 'gaudi_vision'}"
 MODES = {
     "lazy": ("{}", ["fp32", "bf16", "fp16"]),
     "graphs": ("{ hpu_graphs = true }", ["bf16"]),

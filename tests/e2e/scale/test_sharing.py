@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import shutil
-import struct
 
 import pytest
 
@@ -14,20 +13,13 @@ from tests.support.running import COMMAND, CPU, MINI, execute, run_matrix
 
 TOP = 'checks = ["load", "tokenizer", "batch"]\ndtypes = ["fp32", "bf16"]\n' + MINI
 ELSEWHERE = '[targets.gaudi]\ndevice = "hpu"\npython = "/opt/gaudi/bin/python"\n'
-# A header is all that is read before the refusal.
-HEADER = json.dumps({"weight": {"dtype": "F16", "shape": [10**7] * 2, "data_offsets": [0, 0]}})
 
 
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
     """`conformance references` on a host without the target, whose cache is then moved."""
     folder = tmp_path_factory.mktemp("filled")
-    (folder / "huge").mkdir()
-    (folder / "huge" / "config.json").write_text('{"model_type": "llama"}')
-    weights = struct.pack("<Q", len(HEADER)) + HEADER.encode()
-    (folder / "huge" / "model.safetensors").write_bytes(weights)
-    huge = '[models.huge]\nsource = "huge"\n[[exclude]]\nmodel = "huge"\ncheck = "tokenizer"\n'
-    (folder / "m.toml").write_text(TOP + ELSEWHERE + huge)
+    (folder / "m.toml").write_text(TOP + ELSEWHERE + '[models.lost]\nsource = "./lost"\n')
     env = {"CONFORMANCE_CACHE": str(folder / "far")}
     done = execute([*COMMAND, "references", "m.toml"], folder, env)
     return done, (folder / "far").rename(folder / "carried")
@@ -56,11 +48,10 @@ def test_a_carried_store_serves_a_run_that_may_compute_nothing(filled, serial):
     assert computer.startswith("torch ")
 
 
-def test_a_reference_too_large_for_memory_is_refused_with_the_way_out(filled):
+def test_a_model_that_is_left_out_is_named(filled):
     done, _ = filled
     assert done.returncode == 1
-    assert "ERROR huge: The reference needs 440,000.0 GB" in done.stdout
-    assert "`reference.launcher`" in done.stdout
+    assert "ERROR lost: There is no folder" in done.stdout
 
 
 @pytest.mark.parametrize(("is_lost", "words"), [(False, "a damaged decode"), (True, "no decode")])

@@ -175,3 +175,9 @@ _kernels.impl("_copy_from", _copy_from, "PrivateUse1")
 _kernels.impl("resize_", _resize, "PrivateUse1")
 _kernels.impl("histc", _histc, "PrivateUse1")
 _others.fallback(_kernel, "PrivateUse1")
+
+# torch would copy the storage, which these tensors lack; for `lazy` and XLA it clones too.
+_deepcopy = torch.Tensor.__deepcopy__
+torch.Tensor.__deepcopy__ = lambda tensor, memo: (
+    _deepcopy(tensor, memo) if tensor.is_cpu or tensor.is_meta else tensor.clone()
+)
