@@ -38,7 +38,8 @@ def diagnosis(case: Case) -> dict[str, str]:
         "blame": blame_in_words(case),
         "at": case.location,
         "note": case.note,
-        "advice": case.advice,
+        # `check` runs that command itself.
+        "advice": None if "`conformance explain`" in (case.advice or "") else case.advice,
     }
     return {name: one_line(str(value)) for name, value in facts.items() if value}
 
