@@ -31,8 +31,11 @@ class Uninstallable(Exception):
 
 def releases_of(package: str, python: str) -> list[Version]:
     """Those that pip's index offers for this Python, without pre-releases and yanked ones."""
-    listed = _output(*_PIP, "--python", python, "index", "versions", "--json", package)
-    return sorted({Version(Version(each).public) for each in json.loads(listed)["versions"]})
+    said = _output(*_PIP, "--python", python, "index", "versions", package)
+    lines = re.findall(r"^Available versions: (.*)", said, re.M)
+    if not lines:
+        raise Uninstallable("pip lists none")
+    return sorted({Version(Version(each).public) for each in lines[0].split(",")})
 
 
 def layered(folder: Path, python: str, package: str, version: Version) -> str:
@@ -53,7 +56,7 @@ def layered(folder: Path, python: str, package: str, version: Version) -> str:
 def version_seen(python: str, package: str, variables: Mapping[str, str]) -> Version:
     """With a target's variables, whose PYTHONPATH may hold another copy."""
     found = _output(python, "-c", _VERSION, package, variables=variables)
-    return Version(Version(found).public)
+    return Version(Version(found.splitlines()[-1]).public)
 
 
 def _left_over(package: str, own: str, theirs: list[str]) -> set[str]:
@@ -86,11 +89,10 @@ def _modules(distribution: metadata.Distribution) -> set[str]:
 
 
 def _sites(python: str) -> list[str]:
-    return list(json.loads(_output(python, "-c", _SITES)))
+    return list(json.loads(_output(python, "-c", _SITES).splitlines()[-1]))
 
 
 def _output(*command: str, variables: Mapping[str, str] | None = None) -> str:
-    """The command's last line."""
     usual = {name: value for name, value in os.environ.items() if name not in _ELSEWHERE}
     try:
         done = subprocess.run(
@@ -102,4 +104,4 @@ def _output(*command: str, variables: Mapping[str, str] | None = None) -> str:
         lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
         errors = [line for line in lines if line.lower().startswith("error")]
         raise Uninstallable(one_line(without_passwords((errors or lines)[-1]), 200))
-    return done.stdout.strip().rpartition("\n")[2]
+    return done.stdout.strip()
