@@ -60,7 +60,8 @@ def test_tensors_that_are_not_on_the_cpu_are_green(run):
         f"{FOLDER}", f"{FOLDER}:{BRIDGE}"
     )
     done = run("lengths = [128]\n" + MINI + device)
-    assert [each[2] for each in done.not_passed()] == ["beam"], done.output
+    assert [each[2] for each in done.not_passed()] == ["cache", "beam"], done.output
+    assert done.case(check="cache")["verdict"] == "skip"
     # Its beam search adds a CPU tensor to the device's, which this device refuses.
     assert done.case(check="beam", cause="mixed-devices", blame="stack")
 
