@@ -33,6 +33,16 @@ RAISED = [
         "load",
         "ValueError: The current version of Transformers does not allow for the export",
     ),
+    (
+        "gemma2-mini-onnxruntime-cpu-fp32",
+        "placement",
+        "InvalidArgument: Got invalid dimensions for input: past_key_values.1.key",
+    ),
+    (
+        "mixtral-mini-onnxruntime-cpu-fp32",
+        "load",
+        "ValueError: Trying to export a mixtral model, that is a custom or unsupported architecture",
+    ),
     ("smollm2-openvino-npu-int4", "load", "RuntimeError: to_shape was called on a dynamic shape."),
 ]
 
