@@ -42,8 +42,8 @@ def main() -> int:
         }
         bare, warm, usual = medians(rivals, options.rounds).values()
     met = [
-        holds("warm run ÷ bare script", warm.seconds / bare.seconds, most=1.25),
-        holds("  in CPU time", warm.cpu_seconds / bare.cpu_seconds, most=1.25),
+        holds("warm run ÷ bare script", warm.seconds / bare.seconds, most=1.05),
+        holds("  in CPU time", warm.cpu_seconds / bare.cpu_seconds, most=1.05),
         holds("usual pattern ÷ warm run", usual.seconds / warm.seconds, least=3),
         holds("  in CPU time", usual.cpu_seconds / warm.cpu_seconds, least=3),
     ]

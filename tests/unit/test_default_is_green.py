@@ -41,7 +41,7 @@ RAISED = [
     (
         "mixtral-mini-onnxruntime-cpu-fp32",
         "load",
-        "ValueError: Trying to export a mixtral model, that is a custom or unsupported architecture",
+        "ValueError: Trying to export a mixtral model, a custom or unsupported architecture",
     ),
     ("smollm2-openvino-npu-int4", "load", "RuntimeError: to_shape was called on a dynamic shape."),
 ]
