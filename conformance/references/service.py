@@ -261,13 +261,14 @@ class ReferenceService:
         reply: Any,
     ) -> Reference:
         dtype, paths = cell.id.dtype, reply.paths if isinstance(reply, Truth) else []
-        controls = None
+        controls, rounded = None, cell.target.quantized_cache
         with _naming(asked):
             if baseline.control and (due := self._control_due(cell, baseline, kind, digest, reply)):
                 _, controls = self._reply(cell, baseline.control, *due)
         expected = [
             replace(
                 expected_from(path, dtype, controls[at] if controls else None),
+                dtype=f"{dtype} with an {rounded} cache" if rounded else dtype,
                 name=asked.name or path.name,
                 private=asked.private,
                 is_coarse=baseline.is_coarse,

@@ -38,12 +38,12 @@ def test_it_is_green_and_red_with_a_fault(run, tmp_path, how):
     print(f"{how}, with the fault: {case['tolerance_used']}")
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int4"])
-def test_a_quantised_cache_is_green_and_red_with_a_fault(run, dtype):
-    option = f'options.quantized_cache = "{dtype}"'
-    matrix = (
-        'checks = ["decode", "cache"]\n' + MINI + target("healthy", "torch", ["fp32"], keys=option)
-    )
-    finished = run(matrix + planted_target("layer_skipped", keys=option))
+def test_a_quantised_cache_is_green_red_with_a_fault_and_refused_if_too_coarse(run):
+    int8, int4 = (f'options.quantized_cache = "{dtype}"' for dtype in ("int8", "int4"))
+    matrix = 'checks = ["decode", "cache"]\n' + MINI + planted_target("layer_skipped", keys=int8)
+    matrix += target("healthy", "torch", ["fp32"], keys=int8)
+    finished = run(matrix + target("coarse", "torch", ["fp32"], keys=int4))
     assert_green(finished, "decode", "cache", target="healthy")
     assert finished.case(target="layer_skipped", check="decode")["cause"] == "mismatch"
+    coarse = finished.case(target="coarse", check="decode")["message"]
+    assert coarse.startswith("fp32 with an int4 cache does not suit this model")

@@ -120,7 +120,8 @@ def wrong_in_long_prefill():
 
 
 def wrong_on_a_filled_cache():
-    skew_attention(lambda query, key: 1 < query.shape[-2] < key.shape[-2])
+    """More than four, as a padded batch's grouped heads decode as several queries."""
+    skew_attention(lambda query, key: 4 < query.shape[-2] < key.shape[-2])
 
 
 def wrong_at_two_edges():
