@@ -20,6 +20,7 @@ from conformance.worker.protocol import in_words
 
 _SECONDS_BETWEEN_STEPS = 5.0
 _SECONDS_BETWEEN_REPEATS = 300.0
+_SECONDS_OF_SILENCE = 30.0
 
 
 class Progress:
@@ -60,6 +61,10 @@ class Progress:
     def enter(self, cell: CellId, check: str) -> None:
         self._show(description=f"{_in_words(cell)}: {check}")
         self._show_count(cell.target)
+        is_silent = time.monotonic() - self._last_written >= _SECONDS_OF_SILENCE
+        if is_silent and not self._bar and (left := self._targets.get(cell.target)):
+            rest = f"; {left} on {cell.target}" if left.seconds else ""
+            self._line(f"  {_in_words(cell)}: checking {check}{rest}")
 
     def finish(self, case: Case, is_absent: bool) -> None:
         """An absent target gets its one line in the summary."""
