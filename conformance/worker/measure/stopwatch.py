@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 from ..protocol import Timing
 
@@ -68,11 +67,14 @@ class Stopwatch:
             max(each.peak_bytes or 0 for each in timings) or None,
         )
 
-    def _noting_first_token(self, model: Any, lap: Lap) -> Any:
+    @contextlib.contextmanager
+    def _noting_first_token(self, model: Any, lap: Lap) -> Iterator[None]:
         """The second step begins once the first token is chosen."""
-        if (prepare := getattr(model, _BEGINS_A_STEP, None)) is None:
-            return contextlib.nullcontext()
-        steps = 0
+        own, steps = getattr(model, "__dict__", None), 0
+        if own is None or not (_BEGINS_A_STEP in own or hasattr(type(model), _BEGINS_A_STEP)):
+            yield
+            return
+        prepare, had_its_own = getattr(model, _BEGINS_A_STEP), _BEGINS_A_STEP in own
 
         @functools.wraps(prepare)  # generate() reads its signature
         def noting(*args: Any, **kwargs: Any) -> Any:
@@ -83,7 +85,14 @@ class Stopwatch:
                 lap.first_token = perf_counter()
             return prepare(*args, **kwargs)
 
-        return mock.patch.object(model, _BEGINS_A_STEP, noting)
+        own[_BEGINS_A_STEP] = noting  # past `__setattr__`, which a lab's wrapper may redirect
+        try:
+            yield
+        finally:
+            if had_its_own:
+                own[_BEGINS_A_STEP] = prepare
+            else:
+                del own[_BEGINS_A_STEP]
 
     def _reset_peak(self) -> bool:
         """Whether there is such a counter. A figure of speed must never end a case."""

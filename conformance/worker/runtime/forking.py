@@ -40,7 +40,8 @@ def warm_up() -> bool:
 def fork(variables: dict[str, str]) -> None:
     """Returns twice: at once in the copy, and in the parent when the copy has ended."""
     global _ended
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        raise NotImplementedError("Windows cannot fork")
     faulthandler.cancel_dump_traceback_later()  # its thread would not be copied
     heard, _ended = os.pipe()
     if not (child := os.fork()):
