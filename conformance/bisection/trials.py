@@ -13,6 +13,7 @@ from packaging.version import Version
 from conformance.bisection.environments import Uninstallable, layered, version_seen
 from conformance.bisection.search import State
 from conformance.matrix.cells import CellPlan, Matrix
+from conformance.matrix.variables import literal
 from conformance.results.case import Case, Verdict
 from conformance.results.folder import holds_a_run, read_run
 from conformance.results.text import one_line
@@ -45,9 +46,9 @@ class Trials:
 
     def _run(self, scratch: Path, python: str) -> tuple[State, str]:
         settings = {
-            "extends": [str(self.matrix.file).replace("$", "$$")],
+            "extends": [literal(str(self.matrix.file))],
             "checks": self.checks,
-            "targets": {self.case.target: {"python": python.replace("$", "$$")}},
+            "targets": {self.case.target: {"python": literal(python)}},
         }
         (file := scratch / "bisect.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
         command = [sys.executable, "-m", "conformance", "run", str(file), *self.pytest_arguments]

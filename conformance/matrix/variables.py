@@ -8,6 +8,11 @@ from conformance.results.secrets import is_secret_name
 _VARIABLE = re.compile(r"\$(?:(\$)|\{([A-Za-z_]\w*)(?::-([^{}]*))?\}|\{)")
 
 
+def literal(text: str) -> str:
+    """The value that expands to this text."""
+    return text.replace("$", "$$")
+
+
 class Variables:
     """Expands environment variables, and remembers the defaults of the secret ones."""
 

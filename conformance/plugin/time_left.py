@@ -1,7 +1,7 @@
 """How far each target has come, and how long the rest of its cases will take."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from statistics import fmean
 
 from conformance.results.case import Case, Verdict
@@ -17,7 +17,8 @@ class TimeLeft:
     def __init__(self, checks: list[str]) -> None:
         self.total, self.done = len(checks), 0
         self._left = Counter(checks)
-        self._seconds: dict[str, list[float]] = {}
+        self._seen: Counter[str] = Counter()
+        self._spent: defaultdict[str, float] = defaultdict(float)  # seconds, by check
         self._began: float | None = None
 
     def add(self, case: Case) -> None:
@@ -25,20 +26,19 @@ class TimeLeft:
         self._left[case.check] -= 1
         if self._began is None:
             self._began = time.monotonic() - case.seconds
-        self._seconds.setdefault(case.check, []).append(
-            0.0 if case.verdict is Verdict.SKIP else case.seconds
-        )
+        self._seen[case.check] += 1
+        self._spent[case.check] += 0.0 if case.verdict is Verdict.SKIP else case.seconds
 
     @property
     def seconds(self) -> float | None:
         """A check costs what it did in other cells; one not yet seen, the mean of the rest."""
         if self._began is None or self.done < _LEAST_TIMED:
             return None
-        means = {check: fmean(each) for check, each in self._seconds.items()}
+        means = {check: self._spent[check] / count for check, count in self._seen.items()}
         later = list(means.values())[1:]  # a cell's first check pays for its references
         usual = fmean([mean for mean in later if mean > _TRIVIAL_SECONDS] or [0.0])
         work = sum(count * means.get(check, usual) for check, count in self._left.items())
-        spent = sum(map(sum, self._seconds.values()))
+        spent = sum(self._spent.values())
         share = min(1.0, (time.monotonic() - self._began) / (spent or 1))  # below 1 under -n
         return work * share or None
 

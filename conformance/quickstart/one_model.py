@@ -15,6 +15,7 @@ from conformance.matrix.cells import CellPlan
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
 from conformance.matrix.stacks import STACKS
+from conformance.matrix.variables import literal
 from conformance.supervisor import environments
 from conformance.supervisor.client import Worker
 from conformance.supervisor.errors import WorkerError, WorkerRefused
@@ -79,7 +80,7 @@ def _model(wish: Wish) -> tuple[str, Settings]:
         raise Unusable(f"{typed} is a file: name the folder that holds the model's config.json.")
     trust = {"trust_remote_code": True} if wish.trust_remote_code else {}
     if typed and os.path.isdir(path):
-        return _name(path.name), {"source": _literal(str(path)), **trust}
+        return _name(path.name), {"source": literal(str(path)), **trust}
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*/?", typed):
         return _name(path.name), {"source": typed.removesuffix("/"), **trust}
     if re.fullmatch(r"\w[\w.-]*", typed):
@@ -94,11 +95,7 @@ def _name(text: str) -> str:
 def _anchored(path: str) -> str:
     """A relative path in a matrix would count from the matrix's folder."""
     is_a_stack = names.folded(path) in STACKS or not re.search(r"[/\\]|\.py", path)
-    return path if is_a_stack else _literal(os.path.abspath(os.path.expanduser(path)))
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", "$$")
+    return path if is_a_stack else literal(os.path.abspath(os.path.expanduser(path)))
 
 
 def _cell(wish: Wish, device: str, dtypes: list[str] | None) -> CellPlan:

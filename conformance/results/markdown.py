@@ -5,8 +5,8 @@ import re
 from conformance.results.text import one_line, printable
 
 
-def code(text: str, limit: int = 500) -> str:
-    line = one_line(text, limit)
+def code(text: str) -> str:
+    line = one_line(text)
     fence = _fence(line, 1)
     return f"{fence} {line} {fence}" if "`" in line else f"`{line or ' '}`"
 
