@@ -1,0 +1,1 @@
+"""Real servers, the models that they serve, and faults to plant in them."""
