@@ -24,6 +24,11 @@ def from_version_1(value: Any) -> Any:
     return value
 
 
+def place_of_control(software: Software) -> str:
+    """Those releases used the CPU's half-precision kernels, so each kind of CPU had its own."""
+    return digest_of(software.instructions)[:16]
+
+
 class CodeUnderVersions:
     """Records which package contents the store has seen under each set of version numbers.
 

@@ -16,7 +16,11 @@ from conformance.references.code import (
     differing_packages,
 )
 from conformance.references.digests import digest_of, worker_digest
-from conformance.references.earlier_entries import CodeUnderVersions, from_version_1
+from conformance.references.earlier_entries import (
+    CodeUnderVersions,
+    from_version_1,
+    place_of_control,
+)
 from conformance.references.store import Store
 from conformance.references.versions import REFERENCE_VERSION, VERSION_1
 from conformance.supervisor.errors import WorkerError, WorkerRefused
@@ -26,6 +30,8 @@ from conformance.worker.protocol.software import Software
 from conformance.worker.protocol.truth import Control
 from conformance.worker.protocol.verdicts import Cause
 from conformance.worker.protocol.watching import ReplayActivations
+
+_ON_ANY_CPU = digest_of("sums in fp32")[:16]
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ class ReferenceLookup:
         if found := self._read(key, key.digest, self._environment(cell, key)):
             return found
         if (old := key.in_version_1) is None:
-            return None
+            return self._read(key, key.digest, place_of_control(self._software(cell)))
         places = self._versions.places(
             self._software(cell), cell, _variables(cell), key.digest, old
         )
@@ -157,10 +163,9 @@ class ReferenceLookup:
 
     def _environment(self, cell: CellPlan, key: Key) -> str:
         """A digest of what changes the answer, besides the key."""
-        software = self._software(cell)
-        if key.in_version_1 is None:
-            return digest_of(software.instructions)[:16]
-        return digest_of([code_digest(software, cell), _variables(cell)])[:16]
+        if key.in_version_1 is None:  # a control, whose key holds the code of its truth
+            return _ON_ANY_CPU
+        return digest_of([code_digest(self._software(cell), cell), _variables(cell)])[:16]
 
     def _model_digest(self, cell: CellPlan) -> str:
         """The digest of the reference's model, which a lab with a copied store need not have."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..protocol.arithmetic import UseOtherKernels
 from ..protocol.dtypes import REDUCTION_BLOCK, Approximation
 from ..protocol.handlers import handles_with_model
 from ..protocol.truth import Approximate
+from .half_precision import SummingInFp32
 from .operator_kinds import Kind, kind_of, plain_name
 from .other_kernels import OtherKernels
 
@@ -31,13 +33,17 @@ def use_other_kernels(loaded: LoadedModel) -> None:
     loaded.has_other_kernels = True
 
 
-def approximating(loaded: LoadedModel) -> contextlib.AbstractContextManager[Any]:
-    """It holds in the calling thread alone."""
-    if loaded.has_other_kernels:
-        return OtherKernels()
-    return (
-        Approximating(loaded.approximations) if loaded.approximations else contextlib.nullcontext()
-    )
+@contextlib.contextmanager
+def approximating(loaded: LoadedModel) -> Iterator[None]:
+    """The arithmetic of a control. It holds in the calling thread alone."""
+    with contextlib.ExitStack() as modes:
+        if loaded.has_other_kernels:
+            modes.enter_context(OtherKernels())
+        else:
+            modes.enter_context(SummingInFp32())
+            if loaded.approximations:
+                modes.enter_context(Approximating(loaded.approximations))
+        yield
 
 
 def in_tf32(value: Any) -> Any:

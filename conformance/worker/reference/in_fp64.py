@@ -56,8 +56,8 @@ def run_in_fp64(
 
 def attention(call: Settings) -> torch.Tensor:
     """One CPU version for every backend's fused kernel; their arguments have the same names."""
-    query, key, value = _heads(call)
-    scores = _masked(call, query @ key.mT * _scale(call))
+    query, key, value = heads_of(call)
+    scores = _masked(call, query @ key.mT * scale_of(call))
     is_blind = scores.amax(-1, keepdim=True) < -3e4  # kernels differ on a row that sees no key
     return (scores.softmax(-1) @ value).masked_fill(is_blind, torch.nan)
 
@@ -65,7 +65,7 @@ def attention(call: Settings) -> torch.Tensor:
 def attention_sensitivity(operator: Any, args: Any, kwargs: Any) -> torch.Tensor:
     """The variance of its result if each element of its inputs has a relative variance of 1."""
     call = by_name(operator, *tree_map(_widened, (args, kwargs)))
-    (query, key, value), scale = _heads(call), _scale(call)
+    (query, key, value), scale = heads_of(call), scale_of(call)
     weights = _masked(call, query @ key.mT * scale).softmax(-1)
     result = weights @ value
     shifts = weights.square() * 2 * scale**2 * (query.square() @ key.square().mT)
@@ -74,14 +74,14 @@ def attention_sensitivity(operator: Any, args: Any, kwargs: Any) -> torch.Tensor
     return of_scores.clamp(min=0) + weights.square() @ value.square()
 
 
-def _heads(call: Settings) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def heads_of(call: Settings) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     query, key, value = call["query"], call["key"], call["value"]
     if query.ndim > 2 and (groups := query.shape[-3] // key.shape[-3]) > 1:
         key, value = key.repeat_interleave(groups, -3), value.repeat_interleave(groups, -3)
     return query, key, value
 
 
-def _scale(call: Settings) -> float:
+def scale_of(call: Settings) -> float:
     return float(call["query"].shape[-1] ** -0.5 if call.get("scale") is None else call["scale"])
 
 

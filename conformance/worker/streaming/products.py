@@ -38,14 +38,18 @@ def multiply(products: list[Product]) -> list[torch.Tensor]:
 def _tile_by_tile(products: list[Product]) -> list[torch.Tensor]:
     weight = products[0].weight
     results = [each.rows.new_empty(len(each.rows), weight.shape[1]) for each in products]
-    for columns, tile in _tiles(weight, max(len(each.rows) for each in products)):
-        for each, result in zip(products, results):
-            if each.bias is None and len(each.rows) <= _FEW_ROWS and tile.dtype == torch.float32:
-                result[:, columns] = torch.mm(tile.T, each.rows.T).T  # a quarter faster
+    # Half precision sums in fp32 and is rounded once, as it is stored in the result.
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    inputs = [each.rows.to(wide) for each in products]
+    for columns, stored in _tiles(weight, max(map(len, inputs))):
+        tile = stored.to(wide)
+        for each, rows, result in zip(products, inputs, results):
+            if each.bias is None and len(rows) <= _FEW_ROWS:
+                result[:, columns] = torch.mm(tile.T, rows.T).T  # a quarter faster
             elif each.bias is None:
-                result[:, columns] = torch.mm(each.rows, tile)
+                result[:, columns] = torch.mm(rows, tile)
             else:
-                result[:, columns] = torch.addmm(each.bias[columns], each.rows, tile)
+                result[:, columns] = torch.addmm(each.bias[columns].to(wide), rows, tile)
     return results
 
 
@@ -54,7 +58,7 @@ def _tiles(weight: torch.Tensor, rows: int) -> Iterator[tuple[slice, torch.Tenso
     dtypes = {found[1].dtype, *found[0].casts} if found else set()
     is_one_cast = len(dtypes) == 2 and found is not None and found[1].dtype != weight.dtype
     # With nothing to cast there is no gain, and across pieces each tile would span them all.
-    is_whole = len(dtypes) == 1 if found else weight.stride(0) != 1
+    is_whole = dtypes == {torch.float32} if found else weight.stride(0) != 1
     # Each tile reads all rows again, so many rows want wide tiles.
     width = max(_TILE_ELEMENTS // len(weight), min(2 * rows, _WIDEST_TILE), 16) // 16 * 16
     width = weight.shape[1] if is_whole else width
