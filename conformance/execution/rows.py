@@ -56,6 +56,9 @@ def row(
         reference_digest=state.reference_digest,
         seconds=round(seconds, 3),
         detail=state.detail,
+        kl=state.kl,
+        top1_agreement=state.top1_agreement,
+        quality=state.quality,
         operators=state.operators,
         layers=state.layers,
     )

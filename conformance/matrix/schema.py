@@ -92,6 +92,7 @@ class Model(Table):
     source: Text | None = None
     revision: Text | None = None
     artifact: Text | None = None
+    max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     adapter: Adapter | None = None
     trust_remote_code: bool = False
     tokenizer: Text | None = None

@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer
 
 from conformance.results.inner_errors import ModuleError, OperatorError, rounded
+from conformance.results.quality import Nats, Quality, Share
 from conformance.worker.protocol.placement import Compilations, Timing
 from conformance.worker.protocol.verdicts import Blame, Cause, Evidence
 
@@ -161,6 +162,9 @@ class Case(CaseId):
     compilations: Compilations | None = None  # of the generation that took the most
     speed: Annotated[Timing, AfterValidator(_is_a_possible_speed)] | None = None  # of `generate`
     detail: Detail | None = None
+    kl: Nats | None = None  # of `quality`: the mean divergence from the float parent
+    top1_agreement: Share | None = None
+    quality: Quality | None = None
     operators: list[OperatorError] = []  # of `operators`, worst first
     layers: list[ModuleError] = []  # of a red `layers`, in order of execution
     attempts: list[Attempt] = []  # empty if there was only one

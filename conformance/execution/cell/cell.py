@@ -25,6 +25,7 @@ from conformance.references.service import Reference, ReferenceService
 from conformance.results.case import EVIDENCE, Detail, Stage, Verdict
 from conformance.results.inner_errors import ModuleError, OperatorError
 from conformance.results.outcome import Outcome
+from conformance.results.quality import Quality
 from conformance.results.wording.phrases import some_of
 from conformance.supervisor.errors import WorkerError
 from conformance.worker.protocol.decoding import Complete, Force, Observed
@@ -68,6 +69,9 @@ class CheckState:
     layers: list[ModuleError] = field(default_factory=list)
     compilations: Compilations | None = None
     timing: Timing | None = None
+    kl: float | None = None
+    top1_agreement: float | None = None
+    quality: Quality | None = None
 
 
 class Cell:

@@ -40,6 +40,7 @@ class Cause(StrEnum):
     NO_EVIDENCE = "no-evidence"
     UNREADABLE_WEIGHTS = "unreadable-weights"
     APPROXIMATION = "approximation"
+    QUALITY_LOSS = "quality-loss"
     MIXED_DEVICES = "mixed-devices"
     OUT_OF_DISK = "out-of-disk"
     SOFTWARE_DIFFERS = "software-differs"
