@@ -1,7 +1,7 @@
 """Each stack's declaration, kept out of `worker/` as validation must not import a stack."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, cast
 from urllib.parse import urlsplit
 
@@ -9,8 +9,9 @@ from pydantic import AfterValidator, ConfigDict, JsonValue, model_validator
 
 from conformance.catalogue import CHECKS, Feature
 from conformance.matrix import names
-from conformance.matrix.values import FloatDtype, Table, Text, one_of
+from conformance.matrix.values import Command, FloatDtype, Table, Text, one_of
 from conformance.worker.protocol.engines import NO_SERVER
+from conformance.worker.protocol.records import Settings
 
 _KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 # The arguments of vllm.LLM whose product is its number of workers, each of which takes a card.
@@ -119,9 +120,25 @@ class OpenvinoOptions(Options):
 class OpenaiOptions(Options):
     """The options of the `openai` stack."""
 
-    url: Annotated[Text, AfterValidator(_web_address)]
+    url: Annotated[Text, AfterValidator(_web_address)] | None = None
+    command: Command | None = None
     model: Text | None = None
     api_key: Annotated[str, AfterValidator(_header_value)] | None = None
+
+    @model_validator(mode="after")
+    def _names_one_server(self) -> "OpenaiOptions":
+        if bool(self.url) == bool(self.command):
+            raise ValueError(
+                "give either `url`, for a running server, or `command`, which starts one."
+            )
+        if self.command and not any("{port}" in word for word in self.command):
+            raise ValueError(
+                'the suite chooses the server\'s port; add "--port", "{port}" to `command`.'
+            )
+        return self
+
+    def variables(self, kind: str) -> dict[str, str]:
+        return {"VLLM_NO_USAGE_STATS": "1", "TQDM_DISABLE": ""} if self.command else {}
 
 
 class VllmOptions(Options):
@@ -177,7 +194,8 @@ class StackDeclaration:
     reuses_worker: bool = False  # False if it patches classes for the model that it is given
     cannot: dict[Feature, str] = field(default_factory=dict)  # what it hides, with the reason
     can: tuple[Feature, ...] = ()  # what it shows although it is an engine
-    is_remote: bool = False  # it runs elsewhere, so no card is leased for it
+    is_remote: bool = False  # the model is in another program, which the worker asks over HTTP
+    starts_server: bool = False  # the suite starts that program, and so leases cards for it
     is_server: bool = False  # it batches the requests that it is given
     is_engine: bool = False  # it holds no torch model
     package: str | None = None  # the distribution without which a target is absent
@@ -185,6 +203,12 @@ class StackDeclaration:
     when_absent: str | None = None  # the doctor's advice, if the package is there and no device
     tf32_off: str | None = None  # how to turn TF32 off, if the stack has a switch of its own
     torch_extension: str | None = None  # a module that a script of one operator must import
+
+    def given(self, options: Settings) -> "StackDeclaration":
+        """The declaration for a target with these options."""
+        if not (self.is_remote and options.get("command")):
+            return self
+        return replace(self, starts_server=True)
 
     @property
     def inapplicable(self) -> dict[str, str]:

@@ -14,6 +14,7 @@ import psutil
 from conformance.supervisor import file_transfer, launching, ranks
 from conformance.supervisor.connection import Event, GuardConnection
 from conformance.supervisor.errors import (
+    ServerDied,
     TakesLong,
     WorkerDied,
     WorkerError,
@@ -214,6 +215,9 @@ class Worker:
                 if (event := self._poll()) and event[0] != "reply":
                     return self._ending(event)
             self.stop()  # or the other ranks could wait for this one for ever
+        if failure.cause and failure.server_log is not None:
+            self.stop()
+            return ServerDied(failure.message, failure.server_log, failure.cause)
         if failure.cause:
             return WorkerRefused(
                 failure.message, "", failure.cause, failure.blame, failure.is_inapplicable

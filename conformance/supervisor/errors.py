@@ -38,6 +38,10 @@ class WorkerDied(WorkerError):
     cause: Cause = Cause.CRASH
 
 
+class ServerDied(WorkerDied):
+    """The server that the worker started has crashed or hung. The log is the server's."""
+
+
 class TakesLong(Exception):
     """The caller asked for a quick answer, and there is none. Nothing has failed: ask again."""
 

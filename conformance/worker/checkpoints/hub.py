@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import threading
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import constants
 
-from ..protocol.channel import Countdown, progress
+from ..protocol.channel import Countdown, progress, repeating
 from ..protocol.checkpoints import Fetch
 from ..protocol.disk import require_disk
 from ..protocol.frames import Refusal
@@ -148,11 +146,9 @@ def explain(error: BaseException, repository: str, revision: str | None) -> str:
     )
 
 
-@contextlib.contextmanager
-def _reporting_growth(repository: str, due: int) -> Iterator[None]:
+def _reporting_growth(repository: str, due: int) -> contextlib.AbstractContextManager[None]:
     """Report the cache folder's size while it grows: the one signal that every release gives."""
     folder = Path(constants.HUGGINGFACE_HUB_CACHE, "models--" + repository.replace("/", "--"))
-    done = threading.Event()
 
     def size() -> int:
         total = 0
@@ -161,18 +157,13 @@ def _reporting_growth(repository: str, due: int) -> Iterator[None]:
                 total += os.stat(file).st_size
         return total
 
-    def watch(reported: int) -> None:
-        countdown = Countdown(f"{due / 1e6:,.0f} MB", due)
-        while not done.wait(0.5):
-            if (now := size()) > reported:
-                progress("" if due else f"{now / 1e6:,.0f} MB so far")
-                countdown.advance(now - reported)
-                reported = now
+    countdown, reported = Countdown(f"{due / 1e6:,.0f} MB", due), size()
 
-    watcher = threading.Thread(target=watch, args=(size(),), daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
+    def look() -> None:
+        nonlocal reported
+        if (now := size()) > reported:
+            progress("" if due else f"{now / 1e6:,.0f} MB so far")
+            countdown.advance(now - reported)
+            reported = now
+
+    return repeating(look, 0.5)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
+from collections.abc import Iterator
 from typing import Callable
 
 from .frames import Answer, Part, in_words
@@ -23,6 +26,24 @@ def progress(text: str) -> None:
 
 def send_part(part: Part) -> None:
     _send(Answer(progress="", part=part))
+
+
+@contextlib.contextmanager
+def repeating(look: Callable[[], None], pause: float) -> Iterator[None]:
+    """Call `look` after each pause, in a thread, while the block does work that reports nothing."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(pause):
+            look()
+
+    watcher = threading.Thread(target=repeat, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
 
 
 class Countdown:

@@ -59,8 +59,17 @@ class Inapplicable(Refusal):
     """What a stack cannot do by design, which makes the case a skip. The message is the reason."""
 
 
+class ServerGone(Exception):
+    """The server that the worker started has ended or hangs. The worker is then of no more use."""
+
+    def __init__(self, message: str, log: str, cause: Cause) -> None:
+        super().__init__(message)
+        self.log = log
+        self.cause = cause
+
+
 class Failure(Record):
-    """An exception on the pipe. It has a `cause` only if it is a Refusal."""
+    """An exception on the pipe. It has a `cause` only if it is a Refusal or a ServerGone."""
 
     message: str
     traceback: str = ""
@@ -68,6 +77,7 @@ class Failure(Record):
     blame: Blame = Blame.ENVIRONMENT
     is_inapplicable: bool = False
     raised: Optional[str] = None  # the name of the exception's type, unless it is a refusal
+    server_log: Optional[str] = None  # its end, if the server is gone
 
 
 class Part(Record):

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import glob
 import json
 import os
@@ -23,12 +24,14 @@ import sys
 import tempfile
 import threading
 import time
-from typing import IO, Any, Callable, TypedDict
+from typing import IO, Any, Callable, NamedTuple, TypedDict
 
 MARK = b"@conformance "
 CHUNK = 48 << 10
 PULSES = 6  # heartbeats within one time-out (`patience`)
 _SCRATCH_VARIABLE = "CONFORMANCE_SCRATCH"
+_UNDERSTUDY = "understudy"
+_SECONDS_TO_GO = 3
 _WINDOWS_FAULTS = {
     0xC0000005: "an access violation",
     0xC000001D: "an illegal instruction",
@@ -81,8 +84,60 @@ def kill_strays(scratch: str) -> None:
     token = os.fsencode(f"{_SCRATCH_VARIABLE}={scratch}\0")
     for path in glob.glob("/proc/[0-9]*/environ"):
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            if token in file.read():
-                os.kill(int(path.split("/")[2]), 9)
+            if token in file.read() and (pid := int(path.split("/")[2])) != os.getpid():
+                os.kill(pid, 9)
+
+
+class Process(NamedTuple):
+    """A process of this host."""
+
+    pid: int
+    parent: int
+    session: int
+
+
+def running_processes() -> list[Process]:
+    """Only Linux lists them."""
+    found = []
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+            if state != b"Z":
+                found.append(Process(int(path.split("/")[2]), int(parent), int(session)))
+    return found
+
+
+def _kill_sessions(sessions: list[int]) -> None:
+    """Wait until their processes have gone, since only then are their cards free."""
+    deadline = time.monotonic() + _SECONDS_TO_GO
+    while time.monotonic() < deadline:
+        left = {each.pid for each in running_processes() if each.session in sessions}
+        if not (left := left - {os.getpid()}):
+            return
+        for pid in left:
+            with contextlib.suppress(OSError):
+                os.kill(pid, 9)
+        time.sleep(0.01)
+
+
+@functools.cache
+def start_understudy() -> subprocess.Popen[bytes] | None:
+    """For a worker that starts a server: a process that ends the server if the guard is killed.
+
+    A worker dies with its guard, but its children do not. On Windows, the job ends them.
+    """
+    if sys.platform == "win32" or _SCRATCH_VARIABLE not in os.environ:
+        return None
+    command = [sys.executable, "-I", "-S", __file__, _UNDERSTUDY]
+    return subprocess.Popen(command, stdin=subprocess.PIPE)
+
+
+def _understudy() -> None:
+    if sys.platform != "win32":
+        sys.stdin.read()  # until the worker has gone
+        kill_strays(os.environ[_SCRATCH_VARIABLE])
+        _kill_sessions([os.getsid(0)])
+        os.killpg(0, signal.SIGKILL)
 
 
 def _in_background(job: Callable[..., None], *arguments: Any) -> threading.Thread:
@@ -198,9 +253,10 @@ class Guard:
                 else:
                     os.killpg(child.pid, signal.SIGKILL)
         kill_strays(self.scratch)
+        _kill_sessions([child.pid for child in self.ranks])
         for child in self.ranks:  # its card is free only once it has gone
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(3)
+                child.wait(_SECONDS_TO_GO)
 
     def _unpack(self, sources: dict[str, str]) -> str:
         folder = os.path.join(self.scratch, "conformance", "worker")
@@ -225,7 +281,7 @@ class Guard:
         self.endings.put((rank, child.wait()))
 
 
-def _describe(status: int) -> str:
+def describe(status: int) -> str:
     """Describe an exit status here, as signal numbers differ between systems."""
     if status >= 0xC0000000:
         return f"was ended by {_WINDOWS_FAULTS.get(status, 'a Windows exception')} (0x{status:X})"
@@ -252,7 +308,7 @@ def _serve(guard: Guard, patience: float | None) -> None:
         deadline = time.monotonic() + 2
         for relay in guard.relays:  # relay the remaining output first
             relay.join(max(0, deadline - time.monotonic()))
-        report = {"status": status, "words": _describe(status)}
+        report = {"status": status, "words": describe(status)}
         _in_background(tell, "end", rank, json.dumps(report).encode()).join(5)
 
 
@@ -277,4 +333,6 @@ def main(patience: float | None = None) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == [_UNDERSTUDY]:
+        _understudy()
     main()

@@ -28,12 +28,15 @@ from ..protocol.frames import (
     Refusal,
     Reply,
     Request,
+    ServerGone,
 )
 from ..protocol.handlers import FUNCTIONS, engine_method
 from ..protocol.loading import DeviceMemory, Load, LoadForReference, LoadReport, Unload
 from ..protocol.placement import Compilations
 from ..protocol.records import from_plain, to_plain
 from ..protocol.truth import InSharedPasses
+
+_LONGEST_LOG = 100_000
 
 for _subject in pkgutil.iter_modules(protocol.__path__):  # importing registers its requests
     importlib.import_module(f"{protocol.__name__}.{_subject.name}")
@@ -105,7 +108,8 @@ class Dispatcher:
         if isinstance(request, InSharedPasses):
             for call in request.calls:
                 handler_of(Request.by_operation[call.operation])
-        with loaded.stream.running() if loaded.stream else contextlib.nullcontext():
+        streaming = loaded.stream.running() if loaded.stream else contextlib.nullcontext()
+        with streaming, loaded.stack.answering():
             reply = handler(**vars(request))
         loaded.stopwatch.is_warm |= isinstance(request, Force)
         return reply
@@ -147,6 +151,11 @@ def _failure(error: BaseException, loaded: Any) -> Failure:
     if isinstance(error, Refusal):
         is_inapplicable = isinstance(error, Inapplicable)
         return Failure(str(error), "", error.cause, error.blame, is_inapplicable)
+    if isinstance(error, ServerGone):
+        log = error.log[-_LONGEST_LOG:]
+        if len(log) == _LONGEST_LOG:  # the cut may have split a secret, which scrubbing would miss
+            log = log.partition("\n")[2]
+        return Failure(str(error), cause=error.cause, server_log=log)
     report = traceback.TracebackException.from_exception(error)
     ours = os.path.dirname(os.path.dirname(__file__))
     theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]

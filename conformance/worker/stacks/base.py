@@ -40,7 +40,7 @@ class Stack:
     reports_missing = True  # loading tells which weights the checkpoint lacks
     reports_placement = False  # `fallbacks` can confirm the device when no tensor is visible
     loads_with_transformers = True  # so it takes adapters, and models of every kind
-    has_its_model_already = False  # a server was given its model before the run began
+    has_its_model_already = False  # a server holds the model, in another process
     shares_torchs_cards = True  # it numbers cards as torch does: its `xpu:1` is torch's `xpu:1`
     # `load(folder, dtype)` returns the model, in a stack that loads it in its own way.
     load: Callable[[str, str], Any] | None = None
@@ -130,6 +130,14 @@ class Stack:
     def engine(self, files: ModelFiles) -> Any:
         """The `Engine` that holds the model, in a stack that has no torch model."""
         return None
+
+    def server_log(self) -> str | None:
+        """All that the stack's server has written so far. None unless the suite has started it."""
+        return None
+
+    def answering(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for each request about the model."""
+        return contextlib.nullcontext()
 
     def read(self, files: ModelFiles, **arguments: Any) -> tuple[Any, list[str]]:
         """The model on the host, and the weights that its checkpoint lacks."""
