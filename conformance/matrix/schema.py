@@ -172,7 +172,7 @@ class Target(Table):
 
     @property
     def declaration(self) -> StackDeclaration:
-        return STACKS.get(self.stack, OWN_STACK_DECLARATION)
+        return STACKS.get(self.stack, OWN_STACK_DECLARATION).given(self.options)
 
     @property
     def ranks(self) -> int:
@@ -262,7 +262,8 @@ class Target(Table):
             kinds = " or ".join(self.declaration.kinds)
             raise ValueError(f"the {self.stack} stack has no {self.kind} device; use {kinds}.")
         takes_cards = self.declaration.options.model_validate(self.options).cards
-        if self.cards > 1 and not (self.declaration.tensor_parallel or takes_cards):
+        spreads = self.declaration.tensor_parallel or self.declaration.starts_server
+        if self.cards > 1 and not (spreads or takes_cards):
             raise ValueError(
                 f"the {self.stack} stack cannot run one model over several cards; remove `cards`."
             )
