@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from conformance.results.case import Detail
+from conformance.results.reproduction import Unsupported
 from conformance.worker.protocol.decoding import ForcedPath, Trace
+from conformance.worker.protocol.exchanges import ApiRequest
 from conformance.worker.protocol.truth import TruePath
 from conformance.worker.protocol.verdicts import Blame, Cause, Evidence
 
@@ -51,6 +53,16 @@ class Judged:
 
 
 @dataclass(frozen=True)
+class Breach:
+    """The request that shows a problem. The case gets it as a `curl` line, unless it is private."""
+
+    request: ApiRequest
+    expected: str
+    came: str
+    beside: tuple[ApiRequest, ...] = ()  # requests that must be in flight at the same time
+
+
+@dataclass(frozen=True)
 class Finding:
     """The result of one judgement: a problem or none, and the share of the tolerance used."""
 
@@ -61,6 +73,8 @@ class Finding:
     detail: Detail | None = field(default=None, compare=False)
     evidence: Evidence | None = None  # where it is weaker than the check usually has
     judged: Judged | None = None  # without it, a finding can fail a case but not pass one
+    breach: Breach | None = field(default=None, compare=False)
+    unsupported: Unsupported | None = None  # a clean refusal, which is neither green nor red
 
 
 def worst(findings: list[Finding]) -> Finding:

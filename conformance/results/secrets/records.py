@@ -10,7 +10,8 @@ from conformance.results.wording.text import one_line, printable
 
 # The keys of a case and of an explanation whose text may repeat a setting.
 _SENTENCES = ("message", "note", "advice", "location", "gaps", "reason", "why_not", "summary")
-_VERBATIM = ("name", "reference_text", "device_text")
+_VERBATIM = ("name", "reference_text", "device_text", "expected", "came")
+_COMMANDS = ("curl", "start")  # never cut, or they would not run
 _LONGEST_SENTENCE, _LONGEST_VERBATIM = 900, 2000
 
 
@@ -19,6 +20,8 @@ def publishable(case: Case, scrubber: Scrubber) -> Case:
 
     def cleaned(key: str, text: str) -> str:
         text = scrubber.text(text)  # before it is cut, or half of a secret could remain
+        if key in _COMMANDS:
+            return text
         if key in _VERBATIM:
             return printable(text)[:_LONGEST_VERBATIM]
         return excerpt(text) if key == "log" else one_line(text, _LONGEST_SENTENCE)
@@ -32,5 +35,5 @@ def with_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> 
         return {name: with_texts(item, change, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [with_texts(item, change, key) for item in value]
-    is_free_text = isinstance(value, str) and key in (*_SENTENCES, *_VERBATIM, "log")
+    is_free_text = isinstance(value, str) and key in (*_SENTENCES, *_VERBATIM, *_COMMANDS, "log")
     return change(key, value) if is_free_text else value

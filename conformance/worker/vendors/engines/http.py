@@ -25,6 +25,10 @@ _LARGEST_REPLY = 64 << 20
 class ServerError(Exception):
     """The server answered 5xx, or hung up."""
 
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class RequestRejected(Exception):
     """The server answered 4xx."""
@@ -34,10 +38,17 @@ class RequestRejected(Exception):
         self.status = status
 
 
+class UnusableReply(Refusal):
+    """The server answered 200, with something that is not what the route should give."""
+
+    def __init__(self, what: str) -> None:
+        said = f"The server's reply {what}"
+        super().__init__(f"{said}, so it cannot be judged.", Cause.BAD_REPLY, Blame.STACK)
+        self.what = f"{said}."
+
+
 def unusable(what: str) -> Refusal:
-    return Refusal(
-        f"The server's reply {what}, so it cannot be judged.", Cause.BAD_REPLY, Blame.STACK
-    )
+    return UnusableReply(what)
 
 
 class Client:
@@ -113,4 +124,4 @@ def _named(error: urllib.error.HTTPError, route: str) -> Exception:
         return Refusal(f"The server refused {_TRIES} tries ({said}).", Cause.RATE_LIMITED)
     if error.code in (401, 403):
         return Refusal(f"The server rejects the API key ({said}): set `options.api_key`.")
-    return ServerError(said) if error.code >= 500 else RequestRejected(error.code, said)
+    return ServerError(said, error.code) if error.code >= 500 else RequestRejected(error.code, said)
