@@ -3,9 +3,11 @@
 from conformance.diagnosis.rules import advice_for
 from conformance.execution.attempts import TriedCheck, decide
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.curl import request_to_repeat
 from conformance.execution.record.known import held_to_known
 from conformance.execution.record.privacy import without_private_text
 from conformance.oracle.evidence import steps_judged
+from conformance.oracle.exchanges import unsupported_in
 from conformance.results.case import Attempt, Case
 from conformance.results.folder import now
 from conformance.results.secrets.records import publishable
@@ -56,6 +58,8 @@ def row(
         reference_digest=state.reference_digest,
         seconds=round(seconds, 3),
         detail=state.detail,
+        reproduction=request_to_repeat(cell, state.findings, scrubber),
+        unsupported=unsupported_in(state.findings),
         kl=state.kl,
         top1_agreement=state.top1_agreement,
         quality=state.quality,

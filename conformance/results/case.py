@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializ
 
 from conformance.results.inner_errors import ModuleError, OperatorError, rounded
 from conformance.results.quality import Nats, Quality, Share
+from conformance.results.reproduction import RequestToRepeat, Unsupported
 from conformance.worker.protocol.placement import Compilations, Timing
 from conformance.worker.protocol.verdicts import Blame, Cause, Evidence
 
@@ -162,6 +163,8 @@ class Case(CaseId):
     compilations: Compilations | None = None  # of the generation that took the most
     speed: Annotated[Timing, AfterValidator(_is_a_possible_speed)] | None = None  # of `generate`
     detail: Detail | None = None
+    reproduction: RequestToRepeat | None = None  # of a breach of the chat contract
+    unsupported: list[Unsupported] = []  # what the server refused cleanly, whatever the verdict
     kl: Nats | None = None  # of `quality`: the mean divergence from the float parent
     top1_agreement: Share | None = None
     quality: Quality | None = None

@@ -44,6 +44,10 @@ class Cause(StrEnum):
     MIXED_DEVICES = "mixed-devices"
     OUT_OF_DISK = "out-of-disk"
     SOFTWARE_DIFFERS = "software-differs"
+    STOP_IGNORED = "stop-ignored"
+    STREAM_DIFFERS = "stream-differs"
+    SCHEMA_VIOLATED = "schema-violated"
+    NOT_SUPPORTED = "not-supported"  # of a skip: the server cleanly refused all that was to judge
     ONE_OPINION = "one-opinion"  # of a skipped `software`: there is no other code to compare with
 
 

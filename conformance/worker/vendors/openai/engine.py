@@ -13,6 +13,7 @@ from ...protocol.chat import ForceChat, ObservedChat
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import Complete, Force, ForcedPath, Observed
 from ...protocol.engines import Follow, ForceOnBusyServer, ServerActivity
+from ...protocol.exchanges import ApiRequest, Exchange, Send
 from ...protocol.frames import Inapplicable, Refusal
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport, ServerDialect
@@ -23,7 +24,7 @@ from ..engines.base import Engine, choices, complaining
 from ..engines.http import Client, RequestRejected, unusable
 from ..engines.logprobs import Top, choice_in, scores_along
 from ..engines.runs import Run, steps_along, with_another_ending
-from . import thoughts
+from . import exchanges, thoughts
 from .abilities import abilities_of, neutral_api
 from .alignment import aligned, token_spelt
 from .api import Api, OllamaApi, Reply
@@ -53,7 +54,7 @@ class Server(Engine):
 
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         super().__init__(stack, files)
-        client = Client(stack.options["url"], stack.options["api_key"])
+        self._client = client = Client(stack.options["url"], stack.options["api_key"])
         self._api = neutral_api(Api(client, stack.options["model"] or _only_model(client)))
         self._can = abilities_of(self._api, self.tokenizer)
 
@@ -70,6 +71,10 @@ class Server(Engine):
             may_cache_prefixes=True,
             gaps=gaps,
         )
+
+    @handles_in_engine(Send)
+    def send(self, requests: list[ApiRequest], together: bool = False) -> list[Exchange]:
+        return exchanges.send(self._client, self._api.model, self._api.settings, requests, together)
 
     @handles_in_engine(Complete)
     def complete(self, text: str, max_new_tokens: int) -> str:
