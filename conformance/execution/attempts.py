@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from conformance.execution.cell.cell import Cell, CheckState
 from conformance.oracle.evidence import steps_judged, why_partial, why_undecided
+from conformance.oracle.exchanges import unsupported_in
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.results.wording.phrases import counted, some_of
@@ -44,6 +45,12 @@ def _without_remarks(cell: Cell, ask: Callable[[], None]) -> Outcome:
         log = traceback.format_exc()
         return Outcome(Verdict.ERROR, Stage.COMPARE, message, Cause.UNKNOWN, Blame.SUITE, log)
     state = cell.state
+    if refused := unsupported_in(state.findings):
+        sentence = f"Not supported: {some_of([each.what for each in refused])}."
+        if not any(finding.judged for finding in state.findings):
+            message = f"{sentence} {refused[0].reason}"
+            return Outcome(Verdict.SKIP, state.stage, message, Cause.NOT_SUPPORTED)
+        cell.leaves_gap(sentence)
     if why := why_undecided(state.findings):
         state.tolerance_used = None
         return Outcome(Verdict.ERROR, state.stage, why, Cause.NO_EVIDENCE, Blame.UNKNOWN)
