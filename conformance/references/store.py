@@ -17,6 +17,8 @@ from conformance.results.files import write_atomically
 from conformance.worker.protocol import wire
 
 _HEADING = b"llm-conformance reference, format 1\n"
+# The keys of references along an engine's replies begin so, which gives them a folder of their own.
+OF_REPLIES = "re"
 
 
 def cache_folder() -> Path:

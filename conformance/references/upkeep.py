@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
-from conformance.references.store import cache_folder, label_of, touch
+from conformance.references.store import OF_REPLIES, cache_folder, label_of, touch
 from conformance.references.trusted import TRUSTED
 from conformance.supervisor.errors import WorkerRefused
 from conformance.supervisor.locks import lock_at, try_to_take
@@ -23,6 +23,7 @@ FIRST_LAYERS, FLOAT_COPIES = "first-layers", "float-copies"
 # The cache may be a folder that holds the user's models too. Ours are named by their digests.
 _OUR_FOLDER = re.compile(r"m[0-9a-f]{24}_[0-9a-f]{8}|[0-9a-f]{24}|draft-[0-9a-f]{24}(-\w+)?")
 _CLOCK_SKEW_SECONDS = 60  # between this host and a file server
+MOST_BYTES_OF_REPLIES = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,19 @@ def unused_for(cache: Path, days: float) -> list[CacheItem]:
     found = contents(cache)
     since = min([time.time() - days * 24 * 3600, *_starts_of_users(cache)])
     return [kept for kept in found if kept.last_use < since]
+
+
+def trim_replies(cache: Path, most_bytes: int = MOST_BYTES_OF_REPLIES) -> None:
+    """Keep only the references of the latest replies, as an engine may never repeat a reply."""
+    found = []
+    for path in (cache / "references" / OF_REPLIES).glob("*.entry"):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            found.append(CacheItem(path, status.st_size, status.st_mtime))
+    for kept in sorted(found, key=lambda kept: -kept.last_use):
+        if (most_bytes := most_bytes - kept.size) < 0:
+            with contextlib.suppress(OSError):  # a read-only store does not grow
+                kept.drop()
 
 
 def _stamp(path: Path) -> Path:

@@ -8,7 +8,8 @@ import pytest
 from conformance.cli import main
 from conformance.matrix.read import read_matrix
 from conformance.references.checkpoints import Checkpoints
-from conformance.references.store import Store
+from conformance.references.store import OF_REPLIES, Store
+from conformance.references.upkeep import trim_replies
 from tests.support.running import CPU, MINI
 
 DAY = 24 * 3600
@@ -113,3 +114,14 @@ def test_a_users_folder_in_the_cache_is_never_pruned(filled):
     assert main(["references", "--prune", "0"]) == 0
     assert all(folder.is_dir() for folder in theirs)
     assert not (filled / "miniatures" / MINIATURE).exists()
+
+
+def test_only_the_references_of_the_latest_replies_are_kept(filled):
+    store, others = Store(filled / "references"), files(filled)
+    for days in range(5):
+        store.put(key := f"{OF_REPLIES}{days}", {"value": "x" * 1000}, "v")
+        age(days, store.path(key, "v"))
+    store.get(f"{OF_REPLIES}4", "v")
+    trim_replies(filled, most_bytes=2500)
+    assert [days for days in range(5) if store.variants(f"{OF_REPLIES}{days}")] == [0, 4]
+    assert set(others) < set(files(filled))

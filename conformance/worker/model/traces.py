@@ -26,7 +26,7 @@ def summarise(steps: Any, watched: np.ndarray) -> Trace:
     """`steps` holds a row of scores for each step; `watched` the ids to keep of each."""
     rows = list(steps)[: len(watched)]
     scores = torch.stack(rows) if rows else torch.zeros(0, int(watched.max()) + 1)
-    index = torch.tensor(watched[: len(rows)])
+    index = torch.tensor(watched[: len(rows)], dtype=torch.long)
     return Trace(
         logits=scores.gather(1, index).numpy(),
         tail=scores.scatter(1, index, -torch.inf).double().logsumexp(1).numpy(),

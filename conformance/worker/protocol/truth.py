@@ -23,6 +23,7 @@ class TruePath(Record):
     in_one_pass: bool = True
     cache_agrees: bool = True  # whether stock transformers' cached decoding gave the truth
     medium: Optional[Medium] = None
+    is_given: Optional[bool] = None  # the tokens are an engine's, and not the reference's
 
 
 class Truth(Record):
@@ -91,6 +92,16 @@ class TrueAfter(ModelRequest[Truth]):
 
     prompts: dict[str, list[int]]
     steps: int
+
+
+class TrueAlong(ModelRequest[Truth]):
+    """Compute the reference along tokens that it did not choose, as one path.
+
+    Each of them is among the watched tokens of its step: in the last place, if it ranks lower.
+    """
+
+    prompt: list[int]
+    tokens: list[int]
 
 
 class TrueLongContinuations(ModelRequest[LongContinuations]):

@@ -116,6 +116,18 @@ def agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
     return bool((difference <= torch.tensor(list(floors))).all())
 
 
+def finite_trace(scores: torch.Tensor, watched: np.ndarray, name: str) -> Trace:
+    trace = summarise(scores, watched)
+    if trace.invalid.any() or not np.isfinite(trace.logits).all():
+        raise Refusal(
+            f"The model's own scores on {name} are not finite in fp32 on the CPU, so it has no "
+            "true answer: check the checkpoint.",
+            cause=Cause.NON_FINITE,
+            blame=Blame.MODEL,
+        )
+    return trace
+
+
 def true_path(
     loaded: LoadedModel,
     name: str,
@@ -145,21 +157,13 @@ def true_path(
         with recording_routing(loaded, len(prompt.ids) + steps - 1) as routing:
             in_one_pass(loaded, prompt, tokens)
     watched = top_tokens(scores)
-    trace = summarise(scores, watched)
-    if trace.invalid.any() or not np.isfinite(trace.logits).all():
-        raise Refusal(
-            f"The model's own scores on {name} are not finite in fp32 on the CPU, so it has no "
-            "true answer: check the checkpoint.",
-            cause=Cause.NON_FINITE,
-            blame=Blame.MODEL,
-        )
     return TruePath(
         name=name,
         prompt=prompt.ids,
         medium=prompt.medium,
         tokens=tokens,
         watched=watched,
-        trace=trace,
+        trace=finite_trace(scores, watched, name),
         routing_margins=None if routing is None else smallest_margins(routing, len(tokens)),
         routing=routing,
         in_one_pass=is_one_pass,
