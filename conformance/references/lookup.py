@@ -21,13 +21,13 @@ from conformance.references.earlier_entries import (
     from_version_1,
     place_of_control,
 )
-from conformance.references.store import Store
+from conformance.references.store import OF_REPLIES, Store
 from conformance.references.versions import REFERENCE_VERSION, VERSION_1
 from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.worker.protocol.frames import Request
 from conformance.worker.protocol.records import from_plain, to_plain
 from conformance.worker.protocol.software import Software
-from conformance.worker.protocol.truth import Control
+from conformance.worker.protocol.truth import Control, TrueAlong
 from conformance.worker.protocol.verdicts import Cause
 from conformance.worker.protocol.watching import ReplayActivations
 
@@ -77,12 +77,14 @@ class ReferenceLookup:
         arguments.pop("files", None)  # their contents count, not their paths
         how = [model.load, model.auto_class, model.trust_remote_code, variant.weights]
         subject = [self._model_digest(cell), how, [request.operation, arguments]]
-        return Key(*(digest_of([*subject, each]) for each in (REFERENCE_VERSION, VERSION_1)))
+        mark = OF_REPLIES if isinstance(request, TrueAlong) else ""
+        return Key(*(mark + digest_of([*subject, each]) for each in (REFERENCE_VERSION, VERSION_1)))
 
     def control_key(self, truth: str, variant: ModelVariant, request: Control) -> Key:
         # With the tokens: a truth that is computed again on another CPU may take another path.
         tokens = [(path.tokens, path.watched.tolist()) for path in request.paths]
-        return Key(digest_of([[truth, tokens, request.kv_cache], variant.dtype, variant.weights]))
+        digest = digest_of([[truth, tokens, request.kv_cache], variant.dtype, variant.weights])
+        return Key((OF_REPLIES if any(path.is_given for path in request.paths) else "") + digest)
 
     def replay_key(self, cell: CellPlan, baseline: Baseline, request: ReplayActivations) -> Key:
         """The key includes the worker's code: the entry only saves time, so it may expire."""
