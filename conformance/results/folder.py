@@ -45,6 +45,7 @@ class TargetRecord(BaseModel):
     driver: str | None = None
     versions: dict[str, str] = {}
     modified: dict[str, str] = {}  # how each package differs from its wheel, if it does
+    served: dict[str, dict[str, str]] = {}  # by model: the file and the settings that a server told
 
     def without_secrets(self, scrubber: Scrubber) -> "TargetRecord":
         found = {"absent": self.absent, "device_name": self.device_name, "driver": self.driver}
