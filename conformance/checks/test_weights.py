@@ -4,6 +4,12 @@ import pytest
 
 from conformance.catalogue import Feature
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.served_file import Served
+from conformance.oracle.scheme import judge_settings
+from conformance.oracle.trace import Finding
+from conformance.results.case import Stage, Verdict
+from conformance.results.outcome import Outcome
+from conformance.worker.protocol.verdicts import Blame, Cause
 
 
 @pytest.mark.conformance_check(
@@ -18,6 +24,9 @@ def test_weights(conformance_cell: Cell) -> None:
     """Quantising moved the weights, and the logits, no further than rounding to nearest does."""
     cell = conformance_cell
     weights = cell.weights()
+    if served := cell.references.served_file:
+        _judge_served_file(cell, served, weights)
+        return
     if cell.references.is_its_own_truth:
         cell.does_not_apply("the checkpoint came quantised, and no float parent is named")
     if weights is None:
@@ -27,3 +36,27 @@ def test_weights(conformance_cell: Cell) -> None:
     cell.passed(
         f"Weights and logits are as close to the checkpoint's as {cell.references.scheme} allows."
     )
+
+
+def _judge_served_file(cell: Cell, served: Served, weights: Finding | None) -> None:
+    file, distances = served.file, cell.references.file_distances
+    if file and file.settings:
+        cell.judge(judge_settings(served.name, file))
+    if not (file and weights and distances):
+        why = str(served.why_unread)
+        # A user who names a GGUF file expects it to be read.
+        if file and file.is_gguf and cell.plan.model.artifact and not cell.references.only_stored:
+            cause, blame = Cause.UNREADABLE_WEIGHTS, Blame.SUITE
+            raise Outcome(Verdict.ERROR, Stage.REFERENCE, f"{why}.", cause, blame)
+        cell.does_not_apply(why)
+    if served.doubt:
+        cell.leaves_gap(served.doubt)
+    settings = f"The {file.settings} settings of {served.path} are the checkpoint's"
+    if distances.is_rescaled:
+        cell.leaves_gap("The quantiser moved scales between tensors, so no rows were compared.")
+        cell.compare(*cell.reference("weights").paths)
+        cell.passed(f"{settings}, and the logits are as close as its rounding allows.")
+    else:
+        cell.judge(weights)
+        tensors = f"{len(distances.ratios):,} tensors"
+        cell.passed(f"{settings}, and its {tensors} are as close as their rounding allows.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, cast
 
-from conformance.catalogue import CHECKS
+from conformance.catalogue import CHECKS, Feature
 from conformance.matrix import names
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.prompts import Prompt, read_prompts
@@ -46,6 +46,12 @@ class CellPlan:
         return self.id.dtype not in names.FLOAT_DTYPES
 
     @property
+    def may_serve_a_file(self) -> bool:
+        """Whether a server could be given, or could name, another file than the checkpoint's."""
+        facts = self.target.declaration
+        return facts.is_remote or (facts.is_server and self.model.artifact is not None)
+
+    @property
     def approximations(self) -> list[Approximation]:
         return sorted(map(Approximation, self.target.approximations))
 
@@ -58,6 +64,8 @@ class CellPlan:
             return True
         if CHECKS[check].servers_only:
             return self.target.declaration.is_server
+        if CHECKS[check].needs is Feature.WEIGHTS and self.may_serve_a_file:
+            return True
         return self.is_quantised or not CHECKS[check].quantised_only
 
     def why_excluded(self, check: str) -> str | None:

@@ -1,6 +1,7 @@
 """Judge a quantised cell's scheme and weights."""
 
 from conformance.oracle.trace import Finding, Judged
+from conformance.worker.protocol.artifacts import Difference, ServedFile
 from conformance.worker.protocol.dtypes import FLOAT_DTYPES
 from conformance.worker.protocol.quantisation import Scheme, WantedScheme
 from conformance.worker.protocol.verdicts import Blame, Cause
@@ -20,7 +21,8 @@ def why_not_as_declared(
         return f"No matrix is quantised, although the dtype is {dtype}."
     due = f"int{wanted['bits']}" if wanted else dtype
     if dtype != "native" and not scheme.format.startswith(due):
-        return f"The weights are {scheme}, not {due}."
+        advice = ": use the dtype `native`" if scheme.stored_as else ""
+        return f"The weights are {scheme}, not {due}{advice}."
     found = {
         **vars(scheme),
         "activations": scheme.activations.format if scheme.activations else "none",
@@ -32,19 +34,42 @@ def why_not_as_declared(
     return None
 
 
-def judge_weights(ratios: dict[str, float]) -> Finding:
+def differing(each: Difference) -> str:
+    return (
+        f"In the file, {each.key} is {each.found}; in the checkpoint's config, {each.setting} is "
+        f"{each.due}."
+    )
+
+
+def judge_settings(name: str, file: ServedFile) -> Finding:
+    """A served file's metadata must say what the checkpoint's config says."""
+    judged, problem = Judged(name, file.settings, file.settings, "setting"), None
+    if file.differences:
+        sentences = " ".join(map(differing, file.differences))
+        problem = f"The settings of {name} are not the checkpoint's. {sentences}"
+    return Finding(problem, blame=Blame.MODEL, judged=judged)
+
+
+def judge_weights(ratios: dict[str, float], file: str | None = None) -> Finding:
+    """`file` is the name of a served file that holds the weights."""
+    blame = Blame.MODEL if file else None
     judged = Judged("the quantised model", len(ratios), len(ratios), "weight")
     if not ratios:
         return Finding(judged=judged)
     for name, ratio in ratios.items():
         if not ratio < float("inf"):
-            return Finding(f"The weights of {name} hold NaN or infinity.", cause=Cause.NON_FINITE)
+            return Finding(
+                f"The weights of {name} hold NaN or infinity.", cause=Cause.NON_FINITE, blame=blame
+            )
     name = max(ratios, key=ratios.__getitem__)
     count = sum(ratio > WEIGHT_FACTOR for ratio in ratios.values())
+    what = f"tensors of {file}" if file else "quantised matrices"
     problem = (
-        f"{count} of {len(ratios)} quantised matrices are too far from the checkpoint's weights. "
+        f"{count} of {len(ratios)} {what} are too far from the checkpoint's weights. "
         f"In {name}, quantisation moved a row {ratios[name]:,.1f} times as far as rounding to "
         "nearest would."
     )
+    if file:
+        problem += " The file is damaged, or was made from another checkpoint than `source`."
     used = ratios[name] / WEIGHT_FACTOR
-    return Finding(problem if count else None, used, blame=Blame.STACK, judged=judged)
+    return Finding(problem if count else None, used, blame=blame or Blame.STACK, judged=judged)

@@ -2,11 +2,12 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from conformance.matrix.cells import CellPlan
 from conformance.references.digests import digest_of
 from conformance.worker.protocol.arithmetic import UseOtherKernels
+from conformance.worker.protocol.artifacts import RoundInputsAsGgml
 from conformance.worker.protocol.dtypes import Approximation
 from conformance.worker.protocol.frames import Request
 from conformance.worker.protocol.quantisation import (
@@ -19,6 +20,13 @@ from conformance.worker.protocol.quantisation import (
 from conformance.worker.protocol.truth import Approximate
 
 
+class Artifact(NamedTuple):
+    """A served file or folder, and the digest of its contents."""
+
+    path: str
+    digest: str
+
+
 @dataclass(frozen=True)
 class ModelVariant:
     """The checkpoint in a dtype, perhaps with other weights."""
@@ -27,6 +35,7 @@ class ModelVariant:
     weights: Any = None  # identifies `changes` and `matrices` in the store's keys
     changes: tuple[Request[None], ...] = field(default=(), compare=False)  # sent after loading
     matrices: tuple[Path, ...] = field(default=(), compare=False)  # imported before `changes`
+    artifact: Artifact | None = field(default=None, compare=False)  # its float copy is loaded
 
     def changed(self, change: Request[None], name: Any) -> "ModelVariant":
         """This variant with one more change, which `name` identifies in the store's keys."""
@@ -92,7 +101,7 @@ def with_other_kernels(baseline: Baseline) -> Baseline:
 def coarse(scheme: Scheme) -> Baseline:
     """The float truth, and a control that is rounded to nearest in the cell's scheme."""
     settings = asdict(scheme)
-    del settings["matrices"], settings["readable"]
+    del settings["matrices"], settings["readable"], settings["stored_as"]
     control = ModelVariant(scheme.compute, settings, (RoundWeights(scheme),))
     return Baseline(CHECKPOINT, control, scheme.kv_cache, is_coarse=True)
 
@@ -107,6 +116,28 @@ def from_float_copy(scheme: Scheme, was_misread: bool = False) -> Baseline:
         control = ModelVariant(scheme.compute, how, (RoundInputs(scheme),))
     truth = ModelVariant("fp32", "read again") if was_misread else CHECKPOINT
     return Baseline(truth, control, scheme.kv_cache)
+
+
+def of_artifact(artifact: Artifact) -> ModelVariant:
+    return ModelVariant("fp32", ["artifact", artifact.digest], artifact=artifact)
+
+
+def from_artifact(scheme: Scheme, artifact: Artifact) -> Baseline:
+    """With the served file's own weights. The control adds only the server's arithmetic."""
+    truth = of_artifact(artifact)
+    control = replace(truth, dtype=scheme.compute)
+    if scheme.activations and scheme.stored_as:
+        control = control.changed(RoundInputsAsGgml(artifact.path), "inputs as ggml")
+    elif scheme.activations:
+        control = control.changed(RoundInputs(scheme), ["inputs", scheme.activations])
+    is_exact = control == truth and not scheme.kv_cache
+    return Baseline(truth, None if is_exact else control, scheme.kv_cache)
+
+
+def with_ggml_cache(baseline: Baseline) -> Baseline:
+    """For an fp32 file, whose keys and values ggml still keeps in fp16."""
+    control = baseline.control or baseline.truth
+    return replace(baseline, control=control, kv_cache=baseline.kv_cache or "fp16")
 
 
 def from_own_weights(scheme: Scheme, digest: str, matrices: tuple[Path, ...]) -> Baseline:

@@ -5,9 +5,10 @@ import shutil
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from conformance.matrix.cells import CellPlan
+from conformance.references.baselines import Artifact
 from conformance.references.cpu_workers import CpuWorkers
 from conformance.references.digests import digest_of
 from conformance.references.miniatures import Miniatures
@@ -50,13 +51,15 @@ class Checkpoints:
         self._miniatures = miniatures
         self._usage = CacheUse(cache)
         self._known: dict[tuple[Any, ...], Checkpoint | WorkerError] = {}
+        self._digests: dict[tuple[str, Environment], str] = {}  # of artifacts
 
     def of_target(self, cell: CellPlan) -> Checkpoint:
         environment = environments.for_files(cell.target)
         source, revision = cell.model.source, cell.model.revision
         found = self._once(cell, environment, source, revision, builder=environment)
-        if cell.model.artifact:
-            return self._with_artifact(cell, environment, found)
+        if path := cell.model.artifact:
+            digest = digest_of([found.digest, self._digest(cell, environment, path)])
+            return Checkpoint(replace(found.files, artifact=path), digest)
         if found.damage and not cell.target.declaration.is_remote:
             raise WorkerRefused(found.damage, cause=Cause.MODEL_UNAVAILABLE)
         return found
@@ -72,12 +75,35 @@ class Checkpoints:
         found = self.of_reference(cell)
         if not (found.quantised_by and self.is_its_own_truth(cell)):
             return found.files
+        return self._float_copy(cell, found)
+
+    def artifact_at(self, cell: CellPlan, path: str) -> Artifact:
+        """On the target's host. Raises WorkerError."""
+        return Artifact(path, self._digest(cell, environments.for_files(cell.target), path))
+
+    def with_artifact(self, cell: CellPlan, artifact: Artifact) -> Checkpoint:
+        """The reference's checkpoint, and the artifact on the same host. Raises WorkerError."""
+        found, environment = self.of_reference(cell), environments.for_reference(cell)
+        is_apart = environment.launcher != environments.for_files(cell.target).launcher
+        if is_apart and self._digest(cell, environment, artifact.path) != artifact.digest:
+            raise WorkerRefused(
+                f"{artifact.path} differs between the reference's host and the target's: copy it "
+                "again.",
+                cause=Cause.MODEL_UNAVAILABLE,
+            )
+        files = replace(found.files, artifact=artifact.path)
+        return Checkpoint(files, digest_of([found.digest, artifact.digest]))
+
+    def float_copy_of(self, cell: CellPlan, artifact: Artifact) -> ModelFiles:
+        return self._float_copy(cell, self.with_artifact(cell, artifact))
+
+    def _float_copy(self, cell: CellPlan, found: Checkpoint) -> ModelFiles:
         environment, task = environments.for_reference(cell), f"dequantising {cell.id.model}"
         root = _FAR_CACHE if environment.launcher else self._cache
         request = Dequantise(found.files, f"{root}/{FLOAT_COPIES}/{found.digest[:24]}")
         folder = self._cpu_workers.ask(environment, task, request, cell.reference_timeout)
         load = {k: v for k, v in found.files.load.items() if k not in _ABOUT_THE_FILES}
-        return replace(found.files, folder=folder, load=load)
+        return replace(found.files, folder=folder, load=load, artifact=None)
 
     def of_reference(self, cell: CellPlan) -> Checkpoint:
         reference, environment = cell.reference, environments.for_reference(cell)
@@ -188,16 +214,12 @@ class Checkpoints:
             finally:
                 shutil.rmtree(self._cache / FIRST_LAYERS / request.draft, ignore_errors=True)
 
-    def _with_artifact(
-        self, cell: CellPlan, environment: Environment, found: Checkpoint
-    ) -> Checkpoint:
-        path, key = str(cell.model.artifact), (cell.id.model, environment)
-        if key not in self._known:
+    def _digest(self, cell: CellPlan, environment: Environment, path: str) -> str:
+        if (key := (path, environment)) not in self._digests:
             task, timeout = f"checking the artifact of {cell.id.model}", cell.reference_timeout
-            digest = self._cpu_workers.ask(environment, task, DigestArtifact(path), timeout)
-            files = replace(found.files, artifact=path)
-            self._known[key] = Checkpoint(files, digest_of([found.digest, digest]))
-        return cast(Checkpoint, self._known[key])
+            request = DigestArtifact(path)
+            self._digests[key] = self._cpu_workers.ask(environment, task, request, timeout)
+        return self._digests[key]
 
     def _shrunk(
         self, cell: CellPlan, found: Checkpoint, builder: Environment, full: Checkpoint

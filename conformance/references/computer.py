@@ -17,6 +17,7 @@ from conformance.supervisor.client import Environment
 from conformance.supervisor.errors import WorkerDied, WorkerError
 from conformance.supervisor.file_transfer import send_file
 from conformance.supervisor.locks import holding, lock_at
+from conformance.worker.protocol.artifacts import MeasureArtifact
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.protocol.frames import Part, Reply, Request
 from conformance.worker.protocol.hosts import MATRIX_FILE
@@ -91,11 +92,17 @@ class ReferenceComputer:
         try:
             if isinstance(request, Tokenize | UseTokenizer):  # which need no weights
                 request = cast(Request[Reply], replace(request, files=files))
+            elif isinstance(request, MeasureArtifact) and variant.artifact:
+                files = self._checkpoints.with_artifact(cell, variant.artifact).files
+                request = cast(Request[Reply], MeasureArtifact(files))
             elif self._loaded != variant:
                 self.streams(cell)
                 self._loaded = None
                 with self.failing_once(cell, f"load in {variant.dtype} with {variant.weights}"):
-                    ask(LoadForReference(self._files, variant.dtype, self._streamed_in))
+                    files = self._files
+                    if variant.artifact:
+                        files = self._checkpoints.float_copy_of(cell, variant.artifact)
+                    ask(LoadForReference(files, variant.dtype, self._streamed_in))
                     for file in variant.matrices:
                         send_file(file, MATRIX_FILE, ask)
                         ask(ImportMatrix())

@@ -4,22 +4,27 @@ import contextlib
 import math
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
 from conformance.execution.cell.cell_matrices import CellMatrices
 from conformance.execution.cell.loaded_cell import LoadedCell
+from conformance.execution.cell.served_file import Served, find_served
 from conformance.matrix.cells import CellPlan
 from conformance.oracle.trace import Expected
 from conformance.references import baselines
-from conformance.references.baselines import Baseline
+from conformance.references.baselines import Artifact, Baseline
 from conformance.references.opinions import Opinions
 from conformance.references.questions import CHECKPOINTS_OWN, DISTANCES, Question
 from conformance.references.service import Answers, Reference, ReferenceService
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor.errors import TakesLong, WorkerError, WorkerRefused
+from conformance.worker.protocol.artifacts import Distances, MeasureArtifact
+from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.worker.protocol.placement import Placement
 from conformance.worker.protocol.quantisation import InspectQuantised, Scheme, StoredQuantisation
 from conformance.worker.protocol.verdicts import Blame, Cause
 from conformance.worker.protocol.watching import ReplayActivations, Replays
@@ -49,6 +54,49 @@ class CellReferences:
         self._decided: tuple[Baseline, Answers] | Outcome | None = None
         self._matrices: CellMatrices | None = None
         self._loads_differ = False
+        self._found: Served | Outcome | None = None
+        self._declared: Scheme | None = None  # before a served file was read
+
+    def settle(self, seen: Placement) -> Placement:
+        """Take the scheme of the loaded model, or of a server's file. Raises an Outcome."""
+        self._declared = self._with_its_cache(seen.scheme)
+        if found := self.served_file:
+            seen = found.placed(seen, self._plan.id.dtype)
+        self.scheme = self._with_its_cache(seen.scheme)
+        return replace(seen, scheme=self.scheme)
+
+    @property
+    def served_file(self) -> Served | None:
+        """None for a cell that can have none. Raises an Outcome."""
+        if self._found is None and self._plan.may_serve_a_file and not self.is_its_own_truth:
+            try:
+                self._found = find_served(self._plan, self._loaded)
+            except Outcome as outcome:
+                if outcome.verdict is not Verdict.ERROR or outcome.cause != Cause.BAD_INPUT:
+                    raise
+                self._found = outcome
+        if isinstance(self._found, Outcome):
+            raise self._found
+        return self._found
+
+    @cached_property
+    def file_distances(self) -> Distances | None:
+        """How far a served file's tensors lie from the checkpoint's. Raises WorkerError."""
+        if not (found := self.served_file) or found.why_unread:
+            return None
+        measured = Baseline(baselines.of_artifact(self._artifact), None)
+        try:
+            answer = self.answer(Question(MeasureArtifact(ModelFiles())), measured)
+        except WorkerRefused as refusal:
+            why = {
+                Cause.UNREADABLE_WEIGHTS: refusal.message,
+                Cause.NO_REFERENCE: "the store has no reference from it, and none may be computed",
+            }
+            if refusal.cause not in why:
+                raise
+            self._found = found.unreadable(why[refusal.cause])
+            return None
+        return answer.reply_as(Distances)
 
     @cached_property
     def before_loading(self) -> Answers:
@@ -57,12 +105,19 @@ class CellReferences:
 
     @property
     def baseline(self) -> Baseline:
-        return self._quantised[0] if self.scheme else baselines.plain(self._plan)
+        if self.scheme:
+            return self._quantised[0]
+        plain, found = baselines.plain(self._plan), self._found
+        is_fp32_file = isinstance(found, Served) and found.file and found.file.float_dtype == "fp32"
+        return baselines.with_ggml_cache(plain) if is_fp32_file else plain
 
     def of(self, kind: str) -> Reference:
         """Raises WorkerError."""
-        if self.scheme is None or kind == "tokenizer":
+        if kind == "tokenizer":
             answer = self.before_loading.get(kind)
+        elif self.scheme is None:
+            is_plain = kind in CHECKPOINTS_OWN or self.baseline == baselines.plain(self._plan)
+            answer = self.before_loading.get(kind) if is_plain else None
         elif kind in CHECKPOINTS_OWN:
             answer = self._coarse.get(kind)
         else:
@@ -114,6 +169,8 @@ class CellReferences:
 
     def distances(self) -> dict[str, float] | None:
         """How far each quantised matrix lies from the checkpoint; None if they cannot be read."""
+        if self.served_file:
+            return self.file_distances.ratios if self.file_distances else None
         if self.scheme is None or self.is_its_own_truth or self.baseline.is_coarse:
             return None
         return self.of(DISTANCES).reply_as(dict)
@@ -171,8 +228,24 @@ class CellReferences:
 
     @cached_property
     def _coarse(self) -> Answers:
-        assert self.scheme is not None
-        return self._with_the_cells_rounding(baselines.coarse(self.scheme), ["weights"])[1]
+        return self._with_the_cells_rounding(self._rounded_to_nearest, ["weights"])[1]
+
+    @property
+    def _rounded_to_nearest(self) -> Baseline:
+        scheme = self._declared or self.scheme
+        assert scheme is not None
+        return baselines.coarse(scheme)
+
+    @property
+    def _artifact(self) -> Artifact:
+        """Raises WorkerError."""
+        assert self.served_file
+        ask = partial(self._service.checkpoints.artifact_at, self._plan, self.served_file.path)
+        return self._fetch(ask)
+
+    def _with_its_cache(self, scheme: Scheme | None) -> Scheme | None:
+        cache = self._plan.target.quantized_cache
+        return replace(scheme, kv_cache=cache) if scheme and cache else scheme
 
     @property
     def _quantised(self) -> tuple[Baseline, Answers]:
@@ -195,7 +268,11 @@ class CellReferences:
         if self.is_its_own_truth:
             copy = baselines.from_float_copy(self.scheme, self._stored.was_misread)
             return self._with_the_cells_rounding(copy, kinds)
+        if self.file_distances:
+            served = baselines.from_artifact(self.scheme, self._artifact)
+            return self._with_the_cells_rounding(served, kinds)
         why = "the stack does not show its weights"
+        why = (self.served_file and self.served_file.why_unread) or why
         if self.scheme.readable and plan.target.cards == 1:
             try:
                 matrices = self._matrices = CellMatrices(self._loaded, self.scheme.matrices)
@@ -220,10 +297,12 @@ class CellReferences:
                     Verdict.ERROR, Stage.LOAD, message, Cause.UNREADABLE_WEIGHTS, Blame.STACK, log
                 )
         self.why_coarse = why
-        return self._with_the_cells_rounding(baselines.coarse(self.scheme), kinds)
+        return self._with_the_cells_rounding(self._rounded_to_nearest, kinds)
 
     @cached_property
     def _stored(self) -> StoredQuantisation:
+        if self.served_file and (file := self.served_file.file):
+            return StoredQuantisation(input_scales=file.input_scales)
         if self._plan.id.dtype != "native":
             return StoredQuantisation()
         files = self._service.checkpoints.of_target(self._plan).files

@@ -6,12 +6,13 @@ import json
 from pathlib import Path
 
 from ..protocol.checkpoints import DigestArtifact, FolderReport, InspectFolder
-from ..protocol.digests import file_digest, files_digest, notes_folder
+from ..protocol.digests import digest_of, file_digest, files_digest, notes_folder
 from ..protocol.frames import Refusal
 from ..protocol.handlers import handles
 from ..protocol.records import Settings
 from ..protocol.verdicts import Cause
 from . import damage
+from .gguf_header import is_gguf, parts_of, read_header
 
 _NOT_PART_OF_A_MODEL = (".md", ".toml", ".log", ".pyc")
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "tokenizer.json")
@@ -58,6 +59,14 @@ def digest_artifact(path: str) -> str:
         )
     if fault := damage.damaged_artifact(artifact):
         raise Refusal(fault, cause=Cause.MODEL_UNAVAILABLE)
+    if is_gguf(artifact):
+        try:
+            read_header(artifact)
+        except Refusal as refusal:
+            if refusal.cause != Cause.UNREADABLE_WEIGHTS:  # a server may still read it
+                raise
+        if len(parts := parts_of(artifact)) > 1:
+            return digest_of([file_digest(part, memory) for part in parts])
     if artifact.is_file():
         return file_digest(artifact, memory)
     return files_digest(artifact, model_files(artifact), memory)

@@ -59,11 +59,13 @@ class Scheme(Record):
     head: bool
     matrices: int = 0
     readable: bool = False
+    stored_as: Optional[list[str]] = None  # the types of a GGUF file's matrices, commonest first
 
     def __str__(self) -> str:
+        weights = f"{'symmetric' if self.symmetric else 'asymmetric'} {self.format} "
+        weights += "by row" if self.group_size == ROW else f"in groups of {self.group_size}"
         parts = [
-            f"{'symmetric' if self.symmetric else 'asymmetric'} {self.format} "
-            + ("by row" if self.group_size == ROW else f"in groups of {self.group_size}"),
+            f"{self.format} as {' and '.join(self.stored_as)}" if self.stored_as else weights,
             self.activations and f"{self.activations.format} activations",
             self.kv_cache and f"{self.kv_cache} cache",
             f"computed in {self.compute}",
@@ -83,7 +85,7 @@ class MatrixHeader(Record):
 
 
 class Dequantise(Request[str]):
-    """Write a float copy of a quantised checkpoint, and say where it lies."""
+    """Write a float copy of the artifact, or else of the checkpoint, and say where it lies."""
 
     files: ModelFiles
     destination: str

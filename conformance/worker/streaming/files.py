@@ -115,12 +115,15 @@ class SafetensorsFile:
     def metadata(self) -> Any:
         return json.loads(self._memory[8 : self._data]).get("__metadata__")
 
-    def get_tensor(self, name: str) -> torch.Tensor:
+    def mapped(self, name: str) -> torch.Tensor:
         entry = self._table[name]
         dtype, (start, stop) = getattr(torch, _DTYPES[entry["dtype"]]), entry["data_offsets"]
         flat = _mapped(self._memory, self._data + start, (stop - start) // dtype.itemsize, dtype)
-        stored = flat.view(entry["shape"])
-        return deferred(stored) if is_large(stored.shape, dtype) else stored.clone()
+        return flat.view(entry["shape"])
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        stored = self.mapped(name)
+        return deferred(stored) if is_large(stored.shape, stored.dtype) else stored.clone()
 
     def get_slice(self, name: str) -> _Slice:
         return _Slice(self.get_tensor(name), self._table[name]["dtype"])

@@ -14,12 +14,14 @@ from torch.nn.functional import cosine_similarity
 
 from ...model.loaded import LoadedModel
 from ...protocol import wire
+from ...protocol.dtypes import ROUNDING_OF_EPSILON
 from ...protocol.frames import Refusal
 from ...protocol.handlers import handles_with_model
 from ...protocol.hosts import MATRIX_FILE
 from ...protocol.quantisation import AdoptedDistances, ImportMatrix, MatrixHeader, Rounding
 from ...protocol.records import from_plain
 from ...protocol.verdicts import Blame, Cause
+from ...runtime.torch_dtypes import DTYPES
 from ...streaming.deferred import row_blocks
 from .rounding import rounded
 
@@ -77,7 +79,7 @@ def _import_rows(loaded: LoadedModel, matrix: MatrixHeader, blocks: Iterator[tor
             originals[original] = whole  # frees the weights that `unshare` replaced
             block = rest[: len(whole) - start]
             rows = whole[start : (end := start + len(block))]
-            ratio = _worst_row(block, rows.float(), matrix.rounding)
+            ratio = worst_row(block, rows.float(), matrix.rounding)
             ratios[original] = float(np.maximum(ratio, ratios.get(original, 0.0)))  # NaN stays
             rows.copy_(block)
             if matrix.activations:
@@ -115,8 +117,11 @@ def _most_similar_row(rows: torch.Tensor, row: torch.Tensor) -> int:
     return int(torch.cat(cosines).argmax())
 
 
-def _worst_row(found: torch.Tensor, original: torch.Tensor, rounding: Rounding) -> float:
+def worst_row(found: torch.Tensor, original: torch.Tensor, rounding: Rounding) -> float:
     due = (rounded(original, rounding) - original).norm(dim=1)
+    if rounding.format in DTYPES:  # the checkpoint may hold that very dtype
+        epsilon = torch.finfo(DTYPES[rounding.format]).eps
+        due = due.maximum(ROUNDING_OF_EPSILON * epsilon * original.norm(dim=1))
     # A row that happens to round well is held to the usual distance.
     due = due.clamp(min=max(float(due.square().mean().sqrt()), 1e-12))
     return float(((found - original).norm(dim=1) / due).max())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...protocol.quantisation import ROW, InputScale, Rounding
+from ...runtime.torch_dtypes import DTYPES
 
 _FP8 = {"fp8": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _SMALL_FLOATS = {"fp4": (1, 6.0), "fp6": (3, 7.5)}  # bits of mantissa, and the largest number
@@ -12,6 +13,8 @@ _SMALL_FLOATS = {"fp4": (1, 6.0), "fp6": (3, 7.5)}  # bits of mantissa, and the 
 
 def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
     """`values` after quantising and dequantising, in groups along their last dimension."""
+    if rounding.format in DTYPES:
+        return values.to(DTYPES[rounding.format]).to(values.dtype)
     width = values.shape[-1]
     size = width if rounding.group_size == ROW else rounding.group_size
     groups = torch.nn.functional.pad(values.float(), (0, -width % size)).unflatten(-1, (-1, size))

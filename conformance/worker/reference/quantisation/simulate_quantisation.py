@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import transformers
 
+from ...checkpoints.gguf_types import TYPES
 from ...model.loaded import LoadedModel
 from ...protocol.handlers import handles_with_model
 from ...protocol.quantisation import (
@@ -21,10 +22,11 @@ from ...protocol.quantisation import (
     RoundWeights,
     Scheme,
 )
-from ...runtime.torch_dtypes import DTYPES
 from ...streaming.deferred import row_blocks
 from .import_weights import rows_of, unshare
 from .rounding import rounded, rounded_by
+
+_GGML_CACHES = {kind.name.lower(): kind.weights for kind in TYPES.values()}  # such as q8_0
 
 
 def _linear_layers(loaded: LoadedModel, scheme: Scheme) -> dict[str, Any]:
@@ -73,6 +75,9 @@ def rounding_activations(loaded: LoadedModel, kv_cache: str | None) -> Iterator[
             round_input = partial(_round_input, rounding, loaded.input_scales.get(name))
             hook = modules[name].register_forward_pre_hook(round_input)
             undo.callback(hook.remove)
+            if hasattr(experts := modules[name], "_apply_gate"):  # it holds all three matrices
+                experts._apply_gate = partial(_gated, experts._apply_gate, rounding)
+                undo.callback(delattr, experts, "_apply_gate")
         if kv_cache:
             undo.enter_context(_rounding_cache(loaded.model, kv_cache))
         yield
@@ -83,15 +88,17 @@ def _round_input(rounding: Rounding, scale: InputScale | None, module: Any, inpu
     return (values, *inputs[1:])
 
 
+def _gated(apply_gate: Any, rounding: Rounding, values: torch.Tensor) -> torch.Tensor:
+    return rounded(apply_gate(values), rounding)
+
+
 @contextlib.contextmanager
 def _rounding_cache(model: Any, dtype: str) -> Iterator[None]:
     """Keys and values pass through a cache, which is new for each pass."""
     update = transformers.DynamicCache.update
 
     def stored(states: torch.Tensor) -> torch.Tensor:
-        if dtype in DTYPES:
-            return states.to(DTYPES[dtype]).to(states.dtype)
-        return rounded(states, Rounding(dtype, symmetric=False))
+        return rounded(states, _GGML_CACHES.get(dtype) or Rounding(dtype, symmetric=False))
 
     def rounding_update(cache: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
         return update(cache, stored(keys), stored(values), *args, **kwargs)
