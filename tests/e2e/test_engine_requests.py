@@ -14,11 +14,13 @@ from conformance.worker.protocol.engines import Follow, ForceOnBusyServer, TextO
 from conformance.worker.protocol.frames import Request
 from conformance.worker.protocol.handlers import engine_method
 from conformance.worker.protocol.placement import ObservePlacement
+from conformance.worker.protocol.replies import FreeReplies
 from conformance.worker.protocol.tokenizer import DecodeIds
 from conformance.worker.vendors.engines.base import Engine
 
 # The worker's own functions for these need a torch model, or there are none.
 FOR_EVERY_ENGINE = [Force, Follow, Complete, ForceChat, ObservePlacement, DecodeIds, TextOf]
+FOR_EVERY_ENGINE += [FreeReplies]
 FOR_SERVERS = [ForceOnBusyServer]
 
 each_engine = pytest.mark.parametrize(

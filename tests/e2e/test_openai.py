@@ -367,7 +367,7 @@ def test_a_healthy_server_passes_what_applies_and_skips_the_rest(served):
 
 
 def test_a_pass_says_what_a_server_cannot_show(served):
-    for check, gap in (("load", "its device"), ("decode", "first token"), ("chat", "template")):
+    for check, gap in (("load", "its device"), ("chat", "template")):
         assert gap in " ".join(served.case(target="ids", check=check)["gaps"])
 
 

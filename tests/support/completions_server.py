@@ -71,9 +71,10 @@ class Model:
             count = 0 if is_lost else body["logprobs"]
             tops = [self.top(habits, step, count, len(ids)) for step in scores]
             choice["logprobs"] = {"top_logprobs": tops}
+        usage = {"prompt_tokens": len(ids), "completion_tokens": len(scores)}
         reply = {
             "choices": [choice],
-            "usage": None if "no-usage" in habits else {"prompt_tokens": len(ids)},
+            "usage": None if "no-usage" in habits else usage,
             "system_fingerprint": "fp_ollama" if "ollama" in habits else None,
         }
         if not body.get("stream"):

@@ -60,6 +60,8 @@ class Observed(Record):
     cause: Cause = Cause.MISMATCH  # of the complaint
     unseen: list[int] = field(default_factory=list)  # steps at which the reply shows nothing
     ended: bool = False  # at an EOS, so that no later step was due
+    first_tokens: int = 0  # how many steps began a reply, and so came from prefill
+    cached: Optional[int] = None  # the prompt's tokens that came from a prefix cache, if told
     gaps: list[str] = field(default_factory=list)  # what the reply cannot show, in whole sentences
 
 

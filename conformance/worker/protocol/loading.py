@@ -7,6 +7,7 @@ from .checkpoints import ModelFiles
 from .frames import Request
 from .quantisation import WantedScheme
 from .records import Record, Settings, StrEnum
+from .replies import EngineKind, ReplyAbilities
 from .stacks import StackSpec
 
 
@@ -44,6 +45,8 @@ class LoadReport(Record):
     kind: ModelKind = ModelKind.TEXT
     takes_batches: bool = True
     may_cache_prefixes: bool = False
+    engine: Optional[EngineKind] = None  # None for a torch model
+    replies: Optional[ReplyAbilities] = None  # None if it gives no token ids, or is a torch model
     gaps: list[str] = field(default_factory=list)  # what an engine cannot show, in whole sentences
 
 

@@ -14,15 +14,20 @@ from ...protocol.engines import Follow
 from ...protocol.frames import Refusal
 from ...protocol.handlers import handles_in_engine
 from ...protocol.records import Messages
+from ...protocol.replies import FreeReply, Wanted
 from ...protocol.verdicts import Cause, Evidence
 from ...stacks.base import Stack
 from ..engines.base import Engine, choices, complaining
+from ..engines.replies import Written
+from ..engines.samplers import CHATGLM_CPP
 
 _TYPES = {"fp16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 class Pipeline(Engine):
     """A model that runs in chatglm-cpp."""
+
+    reply_abilities = CHATGLM_CPP
 
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         import chatglm_cpp
@@ -64,6 +69,27 @@ class Pipeline(Engine):
             text, max_new_tokens=max_new_tokens, do_sample=False, **lengths
         )
         return str(reply)
+
+    def write(self, wanted: list[Wanted]) -> list[Written]:
+        return list(map(self._written, wanted))
+
+    def _written(self, wanted: Wanted) -> Written:
+        """It takes no seed."""
+        from chatglm_cpp._C import GenerationConfig
+
+        settings = self._greedy
+        if how := wanted.sampler:
+            own = {stage.value: vars(how)[stage.value] for stage in CHATGLM_CPP.sampler}
+            settings = GenerationConfig(do_sample=how.temperature > 0, **own)
+        tokens: list[int] = []
+        cached, next_token = 0, self._pipeline.model.generate_next_token
+        while len(tokens) < wanted.steps:
+            ids = wanted.prompt + tokens
+            tokens.append(next_token(ids, None, settings, cached, len(wanted.prompt)))
+            cached = len(ids)
+            if wanted.stops and tokens[-1] in self.eos_ids:
+                return Written(FreeReply(tokens, cached=0), stopped=True)
+        return Written(FreeReply(tokens, cached=0))
 
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:

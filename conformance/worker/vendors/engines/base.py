@@ -24,11 +24,13 @@ from ...protocol.loading import LoadReport
 from ...protocol.placement import ObservePlacement, Placement
 from ...protocol.quantisation import Rounding, Scheme
 from ...protocol.records import Settings
+from ...protocol.replies import EngineKind, FreeReplies, FreeReply, ReplyAbilities, Wanted
 from ...protocol.tokenizer import DecodeIds
 from ...protocol.verdicts import Cause, Evidence
 from ...runtime.torch_dtypes import DTYPES
 from ...stacks.base import Stack
 from ...stacks.quantised_matrices import declared_rounding
+from .replies import Written, free_reply, require_samplers
 
 _GGML_BLOCK = 32
 _CACHE_FORMATS = {
@@ -45,6 +47,8 @@ class Engine:
 
     is_engine = True
     stream = None
+    engine_kind = EngineKind.OTHER
+    reply_abilities: ReplyAbilities | None = None
 
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         self.stack = stack
@@ -65,7 +69,20 @@ class Engine:
         return as_list(named) + as_list(self.tokenizer.eos_token_id)
 
     def report(self) -> LoadReport:
-        return LoadReport(takes_batches=False)
+        return LoadReport(
+            takes_batches=False, engine=self.engine_kind, replies=self.reply_abilities
+        )
+
+    def write(self, wanted: list[Wanted]) -> list[Written]:
+        """Continue the prompts, all at once if the engine can."""
+        raise NotImplementedError
+
+    @handles_in_engine(FreeReplies)
+    def free_replies(self, wanted: list[Wanted]) -> list[FreeReply]:
+        if (can := self.reply_abilities) is None:
+            raise Inapplicable("the server does not return the ids of a reply's tokens")
+        require_samplers(wanted, can)
+        return [free_reply(*pair, can) for pair in zip(wanted, self.write(wanted))]
 
     @handles_in_engine(DecodeIds)
     def decode_ids(self, sequences: list[list[int]]) -> list[str]:

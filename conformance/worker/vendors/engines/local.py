@@ -11,42 +11,34 @@ from ...protocol.decoding import Complete, Force, ForcedPath, Observed
 from ...protocol.engines import Follow
 from ...protocol.handlers import handles_in_engine
 from ...protocol.records import Messages
-from ...protocol.verdicts import Evidence
-from .base import Engine, choices, complaining
-from .runs import Run, steps_along
+from ...protocol.replies import Wanted
+from .base import Engine
+from .forcing import Forcing
+from .replies import Written
 
 
 class LocalEngine(Engine):
-    """The base of in-process engines. A subclass defines `force` and `greedy`."""
+    """The base of in-process engines. A subclass defines `force` and `write`."""
 
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:
         raise NotImplementedError
 
-    def greedy(self, prompt: list[int], steps: int, stops: bool = False) -> list[int]:
-        """The new tokens. Decoding goes on past an EOS unless `stops` is true."""
-        raise NotImplementedError
-
     @handles_in_engine(Complete)
     def complete(self, text: str, max_new_tokens: int) -> str:
         prompt = list(self.tokenizer(text)["input_ids"])
-        return text_after(self.tokenizer, prompt, self.greedy(prompt, max_new_tokens, stops=True))
+        (written,) = self.write([Wanted(prompt, max_new_tokens, stops=True)])
+        return text_after(self.tokenizer, prompt, written.reply.tokens)
 
     @handles_in_engine(Follow)
     def follow(self, path: ForcedPath) -> Observed:
-        surplus: list[int] = []
-
-        def ask(runs: list[Run]) -> list[list[tuple[int, int]]]:
+        def timed(wanted: list[Wanted]) -> list[Written]:
             with self.stopwatch.lap() as lap:
-                reply = self.greedy(runs[0].prompt, runs[0].steps)
-                lap.tokens = 0 if runs[0].start else len(reply)
-            surplus.append(len(reply) - runs[0].steps)
-            return [list(zip(reply, reply))]
+                written = self.write(wanted)
+                lap.tokens = len(written[0].reply.tokens) if wanted[0].prompt == path.prompt else 0
+            return written
 
-        (tokens,) = steps_along([path], ask)
-        if any(surplus):
-            return complaining(path, Evidence.TOKENS, "a reply has the wrong number of tokens")
-        return choices(path, tokens, Evidence.TOKENS)
+        return Forcing(self, timed, use_cache=True).along([path])[0]
 
     @handles_in_engine(ForceChat)
     def force_chat(

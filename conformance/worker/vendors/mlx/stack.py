@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,22 @@ import torch
 
 from ...model.generation import FORBIDDEN
 from ...model.schemes import scheme_among
-from ...model.traces import summarise
+from ...model.traces import WATCHED_TOKENS, summarise
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import Force, ForcedPath, Observed
 from ...protocol.dtypes import FLOAT_DTYPES
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport
 from ...protocol.quantisation import Rounding, Scheme
+from ...protocol.replies import FreeReply, Wanted
 from ...stacks import base
 from ...stacks.quantised_matrices import Matrix
 from ..engines.local import LocalEngine
+from ..engines.replies import Written
+from ..engines.samplers import MLX
 
 _GROUP = 64
+_MOST_SCORES = 2 * WATCHED_TOKENS
 
 
 class Stack(base.Stack):
@@ -48,6 +52,8 @@ class Stack(base.Stack):
 class _Model(LocalEngine):
     """Decodes through mlx-lm's own loop, in which a logits processor forces the path."""
 
+    reply_abilities = replace(MLX, most_scores=_MOST_SCORES)
+
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         import mlx.core as mx
 
@@ -66,7 +72,7 @@ class _Model(LocalEngine):
         self.quantised = self._matrices()
 
     def report(self) -> LoadReport:
-        return LoadReport(summary="mlx-lm has loaded every weight.", takes_batches=False)
+        return replace(super().report(), summary="mlx-lm has loaded every weight.")
 
     def _matrices(self) -> list[Matrix]:
         layers = dict(sorted(self._model.named_modules(), key=lambda pair: pair[0]))
@@ -96,18 +102,33 @@ class _Model(LocalEngine):
         found = self.computes_in
         return [] if due in ("auto", found) else [f"MLX computes in {found}, not in {due}."]
 
-    def _decoded(self, prompt: list[int], steps: int, *processors: Any) -> Any:
+    def _decoded(self, prompt: list[int], steps: int, **more: Any) -> Any:
+        """Each step's token and log-probabilities."""
         import mlx.core as mx
         from mlx_lm.generate import generate_step
 
-        steps_taken = generate_step(
-            mx.array(prompt), self._model, max_tokens=steps, logits_processors=list(processors)
-        )
-        return (token for token, _ in steps_taken)
+        return generate_step(mx.array(prompt), self._model, max_tokens=steps, **more)
 
-    def greedy(self, prompt: list[int], steps: int, stops: bool = False) -> list[int]:
-        ends = self.eos_ids if stops else ()
-        return list(takewhile(lambda token: token not in ends, self._decoded(prompt, steps)))
+    def write(self, wanted: list[Wanted]) -> list[Written]:
+        return list(map(self._written, wanted))
+
+    def _written(self, wanted: Wanted) -> Written:
+        import mlx.core as mx
+        from mlx_lm.sample_utils import make_sampler
+
+        if wanted.seed is not None:
+            mx.random.seed(wanted.seed)
+        how = wanted.sampler
+        sampler = how and make_sampler(how.temperature, how.top_p, how.min_p, top_k=how.top_k)
+        written = Written(FreeReply([], cached=0))
+        for token, logprobs in self._decoded(wanted.prompt, wanted.steps, sampler=sampler):
+            written.reply.tokens.append(token)
+            if wanted.scores:
+                top = _on_host(logprobs).topk(min(wanted.scores, _MOST_SCORES, logprobs.size))
+                written.tops.append(list(zip(top.indices.tolist(), top.values.tolist())))
+            if wanted.stops and token in self.eos_ids:
+                return replace(written, stopped=True)
+        return written
 
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:
@@ -125,7 +146,8 @@ class _Model(LocalEngine):
             is_due = mx.arange(logits.shape[-1]) == path.tokens[len(scores) - 1]
             return mx.where(is_due, 0.0, FORBIDDEN)[None]
 
-        tokens = list(self._decoded(path.prompt, len(path.tokens), steer))
+        steps = self._decoded(path.prompt, len(path.tokens), logits_processors=[steer])
+        tokens = [token for token, _ in steps]
         return Observed(path.prompt, tokens, len(scores), summarise(scores, path.watched))
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import contextlib
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...protocol.records import Settings
+from ...protocol.replies import EngineKind, ReplyAbilities, Wanted
 from ...protocol.verdicts import Evidence
 from ..engines.http import RequestRejected, ServerError
-from ..engines.logprobs import Flaw, Top, flaw_in
+from ..engines.tops import Flaw, Top, flaw_in
 from .api import Api, OllamaApi, Reply
+from .dialects import NO_PARSER, OPTIONAL_FIELDS, Dialect, LlamaDialect
 
 _TEXT, _LONGER_TEXT = "The capital of France is", "Once upon a time, in a town by the sea, lived a"
 # What can change a greedy choice. Servers fill these in from the checkpoint or their own defaults.
@@ -28,6 +31,11 @@ _IDS = {"return_tokens_as_token_ids": True}
 _WAYS_TO_ASK: list[Settings] = [
     {"logprobs": count, **ids} for ids in (_IDS, {}) for count in (128, 20, _FEWEST_LOGPROBS)
 ]
+_OWNERS = {
+    "llamacpp": EngineKind.LLAMA_SERVER,
+    "vllm": EngineKind.VLLM,
+    "sglang": EngineKind.SGLANG,
+}
 _SHORTEST_TEMPLATE = 3  # a token or two more is a BOS or an EOS
 
 
@@ -37,7 +45,9 @@ class Abilities:
 
     evidence: Evidence
     why: str
-    asking: Settings = field(default_factory=dict)  # the fields that ask for log-probabilities
+    dialect: Dialect
+    replies: ReplyAbilities | None = None  # None if it returns no token ids
+    steering: Settings = field(default_factory=dict)  # makes one step end on a whole character
     width: int = 0  # how many scores of a step are judged
     wraps_prompts: bool = False
     flaw: Flaw | None = None  # what was wrong with the first scores that it gave
@@ -55,35 +65,61 @@ def neutral_api(api: Api) -> Api:
             pass
         else:
             return native
-    if _if_taken(api, _TEXT, **_NEUTRAL):
-        api.settings.update(_NEUTRAL)
-    else:  # a strict server rejects other servers' settings, so try each alone
-        taken = {key: at for key, at in _NEUTRAL.items() if _if_taken(api, _TEXT, **{key: at})}
-        api.settings.update(taken)
+    api.settings.update(_taken(api, _NEUTRAL))
     return api
 
 
-def abilities_of(api: Api, tokenizer: Any) -> Abilities:
+def _taken(api: Api, fields: Settings) -> Settings:
+    """A strict server rejects other servers' fields, so then each is tried alone."""
+    if _if_taken(api, _TEXT, **fields):
+        return fields
+    return {key: value for key, value in fields.items() if _if_taken(api, _TEXT, **{key: value})}
+
+
+def kind_of(models: list[Settings]) -> EngineKind:
+    """Servers name themselves as the owner of the models that they list."""
+    return _OWNERS.get(str(models[0].get("owned_by")) if models else "", EngineKind.OTHER)
+
+
+def abilities_of(api: Api, kind: EngineKind, tokenizer: Any) -> Abilities:
     if isinstance(api, OllamaApi):
-        return Abilities(Evidence.TEXT, "with text alone, through Ollama's own routes")
+        why = "with text alone, through Ollama's own routes"
+        return Abilities(Evidence.TEXT, why, Dialect(api, kind, set()))
     ids = [int(token) for token in tokenizer(_TEXT)["input_ids"]]
     to_ids = _if_taken(api, ids)
+    dialect = _dialect(api, kind, ids)
     if not (to_ids and to_ids.prompt_length == len(ids)) and _wraps_prompts(api, tokenizer):
         why = "but puts every prompt in its chat template, so only `chat` can be judged"
-        return Abilities(Evidence.TEXT, why, wraps_prompts=True)
+        return Abilities(Evidence.TEXT, why, dialect, wraps_prompts=True)
     if not to_ids:
-        return Abilities(Evidence.TEXT, "with text alone: it takes no token ids")
+        return Abilities(Evidence.TEXT, "with text alone: it takes no token ids", dialect)
+    replies = dialect.can if dialect.ask(Wanted(ids, 1)).tokens else None
+    # llama.cpp loses the scores of a step that ends inside a character, so steer to a letter.
+    letter = {"logit_bias": {str(tokenizer.encode("a", add_special_tokens=False)[-1]): 100}}
+    steering = letter if kind is EngineKind.LLAMA_SERVER else {}
     for asking in _WAYS_TO_ASK:
-        reply = _if_taken(api, ids, **asking)
-        if reply and (flaw := flaw_in(reply.top)):
+        reply = _if_taken(api, ids, **asking, **steering)
+        if not reply or not ((flaw := flaw_in(top := reply.top)) or len(top) >= _FEWEST_LOGPROBS):
+            continue
+        dialect.asking = asking
+        if replies and isinstance(top[0][0], int):
+            replies = replace(replies, most_scores=asking["logprobs"] if flaw else len(top))
+        if flaw:
             why = f"but its log-probabilities {flaw.what}"
-            return Abilities(Evidence.LOGITS, why, asking, flaw=flaw)
-        if reply and len(top := reply.top) >= _FEWEST_LOGPROBS:
-            why = f"with the log-probabilities of {len(top)} tokens a step"
-            bias = _bias(api, tokenizer, ids, asking, top)
-            return Abilities(Evidence.LOGITS, why, {**asking, **bias}, len(top) // 2)
+            return Abilities(Evidence.LOGITS, why, dialect, replies, flaw=flaw)
+        why = f"with the log-probabilities of {len(top)} tokens a step"
+        steering = steering or _if_unscored(api, ids, asking, letter, top)
+        return Abilities(Evidence.LOGITS, why, dialect, replies, steering, len(top) // 2)
     why = "with tokens alone: its log-probabilities are refused, missing or too few"
-    return Abilities(Evidence.TOKENS, why)
+    return Abilities(Evidence.TOKENS, why, dialect, replies)
+
+
+def _dialect(api: Api, kind: EngineKind, ids: list[int]) -> Dialect:
+    if kind is EngineKind.LLAMA_SERVER:
+        for parser in (NO_PARSER, {}):
+            with contextlib.suppress(RequestRejected, ServerError):  # a gateway may hide the route
+                return LlamaDialect(api, ids, parser)
+    return Dialect(api, kind, set(_taken(api, OPTIONAL_FIELDS)))
 
 
 def _if_taken(api: Api, prompt: str | list[int], **more: Any) -> Reply | None:
@@ -116,13 +152,8 @@ def _wraps_prompts(api: Api, tokenizer: Any) -> bool:
     return answers == [reply.text for reply in replies] and answers[0] != answers[1]
 
 
-def _bias(api: Api, tokenizer: Any, ids: list[int], asking: Settings, top: Top) -> Settings:
-    """llama.cpp loses the scores of a step that ends inside a character, so steer to a letter.
-
-    The bias is used only if the server leaves it out of the scores that it reports.
-    """
-    letter = tokenizer.encode("a", add_special_tokens=False)[-1]
-    bias = {"logit_bias": {str(letter): 100}}
+def _if_unscored(api: Api, ids: list[int], asking: Settings, bias: Settings, top: Top) -> Settings:
+    """The bias, if the server leaves it out of the scores that it reports."""
     reply = _if_taken(api, ids, **asking, **bias)
     if not reply or len(reply.top) < len(top) or flaw_in(reply.top):
         return {}

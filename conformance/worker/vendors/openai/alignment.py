@@ -33,6 +33,7 @@ class _Choices:
     unseen: list[int] = field(default_factory=list)
     ended: bool = False
     complaint: str | None = None
+    first_tokens: int = 1
 
     def add(self, token: int, is_seen: bool) -> None:
         if not is_seen:
@@ -45,24 +46,29 @@ class _Choices:
 
 
 def aligned(
-    engine: Engine, path: ForcedPath, reply: Reply, resumed: Callable[[int], Reply | None]
+    engine: Engine,
+    path: ForcedPath,
+    reply: Reply,
+    resumed: Callable[[int], Reply | None],
+    enough: float = 0.5,
 ) -> Observed:
     """The choices in a free reply.
 
     Once a reply has left the reference's path, the rest of its text cannot be judged. So
-    `resumed(step)` asks for a new reply from a later step, until half of the steps are seen.
+    `resumed(step)` asks for a new reply from a later step, until the share `enough` is seen.
     """
     tokens, found, text = path.tokens, _Choices(), reply.text
     due = next((at + 1 for at, token in enumerate(tokens) if token in engine.eos_ids), len(tokens))
     _Reading(engine, path, reply, found).read()
     for step in range(due):
-        if found.complaint or 2 * (len(found.tokens) - len(found.unseen)) >= due:
+        if found.complaint or len(found.tokens) - len(found.unseen) >= enough * due:
             break
         if step >= len(found.tokens) and _can_begin(engine, path, step) and (more := resumed(step)):
             for token in tokens[len(found.tokens) : step]:
                 found.add(token, is_seen=False)
             text += f"\n[asked again from step {step + 1}] {more.text}"
             found.ended = False
+            found.first_tokens += 1
             _Reading(engine, path, more, found).read()
     return replace(choices(path, found.tokens, Evidence.TEXT), text=text, **vars(found))
 
@@ -221,20 +227,3 @@ class _Reading:
         end = self._best(self._since_seen(step), step, lambda _, token: token in ends)
         self._found.depart(*(self._visible(step) or end or (step, -1)))
         self._found.ended = self._found.tokens[-1] in ends
-
-
-def token_spelt(engine: Engine, path: ForcedPath, step: int, reply: Reply) -> tuple[int, bool]:
-    """The best-ranked token that spells a one-token reply, or -1, and whether the step is seen."""
-    ranked, due = path.watched[step].tolist(), path.tokens[step]
-    if reply.stopped and not reply.text:
-        return next((token for token in ranked if token in engine.eos_ids), -1), True
-    text = _whole(reply.text)
-    spelt = {token: _whole(_spelt(engine, path, step, token)) for token in ranked}
-    alone = dict(zip(ranked, map(_whole, engine.decode_ids([[token] for token in ranked]))))
-    exact = [token for token in ranked if text in (spelt[token], alone[token])]
-    loose = [token for token in ranked if text.lstrip() in (spelt[token].lstrip(), alone[token])]
-    fitting = exact if text and exact else loose
-    if due not in fitting:
-        return next(iter(fitting), -1), True
-    shares_its_text = sum(spelt[token] == spelt[due] for token in fitting) > 1
-    return due, bool(text.strip() or (text and exact)) and not shares_its_text

@@ -8,10 +8,25 @@ from typing import Any
 
 from ...protocol.records import Messages, Settings
 from ..engines.http import Client, unusable
-from ..engines.logprobs import Top, tops_of
+from ..engines.tops import Top, tops_of
 
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _GIVEN_UP = ("abort", "error", "content_filter")
+# Where servers put each count of a `Reply`: llama-server's place first, then vLLM's and SGLang's.
+_COUNTS = {
+    "length": ("usage.completion_tokens",),
+    "cached": ("timings.cache_n", "usage.prompt_tokens_details.cached_tokens"),
+    "drafted": (
+        "timings.draft_n",
+        "metrics.speculative_decoding.num_draft_tokens",
+        "sglext.spec_tokens_details.spec_num_proposed_drafts",
+    ),
+    "accepted": (
+        "timings.draft_n_accepted",
+        "metrics.speculative_decoding.num_accepted_draft_tokens",
+        "sglext.spec_tokens_details.spec_num_correct_drafts",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -24,10 +39,38 @@ class Reply:
     thoughts: str = ""  # which the server took out of `text`
     tops: list[Top] = field(default_factory=list)  # by step
     is_ollama: bool = False
+    # Each of the rest is None if the server does not tell.
+    tokens: list[int] | None = None
+    length: int | None = None  # in tokens
+    cached: int | None = None
+    drafted: int | None = None
+    accepted: int | None = None
 
     @property
     def top(self) -> Top:
         return self.tops[0] if self.tops else []
+
+
+def counts_in(reply: Settings) -> Settings:
+    found: Settings = {}
+    for name, places in _COUNTS.items():
+        for place in places:
+            value: Any = reply
+            for key in place.split("."):
+                value = value.get(key) if isinstance(value, dict) else None
+            if isinstance(value, int):
+                found[name] = value
+    return found
+
+
+def prompt_mismatch(reply: Reply, prompt: list[int]) -> str | None:
+    if reply.prompt_length in (0, len(prompt)):
+        return None
+    cut = ", or its context is too short" if reply.prompt_length < len(prompt) else ""
+    return (
+        f"the server's prompt has {reply.prompt_length} tokens and the reference's has "
+        f"{len(prompt)}. The server's tokenizer or chat template differs{cut}"
+    )
 
 
 def _thoughts_in(message: Settings) -> str:
@@ -57,7 +100,9 @@ class Api:
         if not parts:
             raise unusable("to /completions holds no event")
         text, tops = "".join(p.text for p in parts), [top for p in parts for top in p.tops]
-        return replace(parts[-1], text=text, tops=tops)
+        ids = [part.tokens for part in parts if part.tokens is not None]
+        tokens = [token for each in ids for token in each] if ids else None
+        return replace(parts[-1], text=text, tops=tops, tokens=tokens)
 
     def cancel(self, prompt: str | list[int], steps: int) -> None:
         """Hang up on a completion after its first event."""
@@ -78,14 +123,15 @@ class Api:
             thoughts = _thoughts_in(message)
             text = message.get("content") if thoughts else message["content"]
             length = int((reply.get("usage") or {}).get("prompt_tokens") or 0)
+            ids = choice.get("token_ids")
+            told = {"tokens": ids and [int(token) for token in ids], **counts_in(reply)}
         except (LookupError, TypeError, ValueError, AttributeError):
             raise unusable(f"to {route} holds no choice with a text") from None
         if (reason := choice.get("finish_reason")) in _GIVEN_UP:
             raise unusable(f"to {route} was broken off ({reason})")
         is_ollama = reply.get("system_fingerprint") == "fp_ollama"
-        return Reply(
-            str(text or ""), reason != "length", length, thoughts, tops_of(choice), is_ollama
-        )
+        stopped, tops = reason != "length", tops_of(choice)
+        return Reply(str(text or ""), stopped, length, thoughts, tops, is_ollama, **told)
 
 
 class OllamaApi(Api):

@@ -17,26 +17,26 @@ from ...protocol.exchanges import ApiRequest, Exchange, Send
 from ...protocol.frames import Inapplicable, Refusal
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport, ServerDialect
-from ...protocol.records import Messages
+from ...protocol.records import Messages, Settings
+from ...protocol.replies import EngineKind, Wanted
 from ...protocol.verdicts import Evidence
 from ...stacks.base import Stack
-from ..engines.base import Engine, choices, complaining
-from ..engines.http import Client, RequestRejected, unusable
-from ..engines.logprobs import Top, choice_in, scores_along
-from ..engines.runs import Run, steps_along, with_another_ending
+from ..engines.base import Engine, complaining
+from ..engines.forcing import Forcing, with_another_ending
+from ..engines.http import Client, RequestRejected
+from ..engines.logprobs import flawed
+from ..engines.replies import Written
+from ..engines.tops import Top
 from . import exchanges, thoughts
-from .abilities import abilities_of, neutral_api
-from .alignment import aligned, token_spelt
-from .api import Api, OllamaApi, Reply
+from .abilities import abilities_of, kind_of, neutral_api
+from .alignment import aligned
+from .api import Api, OllamaApi, Reply, prompt_mismatch
 
-_STEPS_A_REQUEST, _CANCELLED_STEPS = 8, 256
+_CANCELLED_STEPS = 256
+_MOST_IN_FLIGHT = 64
 _AT_LOAD = "that the server gave during `load`"
 _NO_PLACEMENT = "A server does not show its device or its dtype, so neither was confirmed."
 _ONLY_CHAT = "The server takes no plain prompt, so no check but `chat` can judge it."
-_ONLY_FIRST_TOKENS = (
-    "Each step was the first token of a request, so the server's later decoding steps were not "
-    "judged here."
-)
 _CROWD_UNJUDGED = "The server gives no log-probabilities, so only one of the requests was judged."
 _ONLY_LENGTH = "The server's chat template was compared only by the length of its prompt."
 _NO_LENGTH = "The server does not count a prompt's tokens, so its chat template was not compared."
@@ -55,19 +55,24 @@ class Server(Engine):
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         super().__init__(stack, files)
         self._client = client = Client(stack.options["url"], stack.options["api_key"])
-        self._api = neutral_api(Api(client, stack.options["model"] or _only_model(client)))
-        self._can = abilities_of(self._api, self.tokenizer)
+        models = _models(client)
+        self.engine_kind = kind_of(models)
+        self._api = neutral_api(Api(client, stack.options["model"] or _only_model(models)))
+        self._can = abilities_of(self._api, self.engine_kind, self.tokenizer)
+        self._dialect, self.reply_abilities = self._can.dialect, self._can.replies
 
     def report(self) -> LoadReport:
         summary = f"The server answers, {self._can.why}."
         gaps = [_NO_PLACEMENT, *([_ONLY_CHAT] if self._can.wraps_prompts else [])]
         dialect = ServerDialect(
-            self._api.settings, self._can.asking, isinstance(self._api, OllamaApi)
+            self._api.settings,
+            {**self._dialect.asking, **self._can.steering},
+            isinstance(self._api, OllamaApi),
         )
-        return LoadReport(
+        return replace(
+            super().report(),
             summary=summary,
             dialect=dialect,
-            takes_batches=False,
             may_cache_prefixes=True,
             gaps=gaps,
         )
@@ -81,30 +86,43 @@ class Server(Engine):
         self._require_raw_prompts()
         return self._api.complete(text, max_new_tokens).text
 
+    def write(self, wanted: list[Wanted], is_streamed: bool = False) -> list[Written]:
+        with ThreadPoolExecutor(_MOST_IN_FLIGHT) as pool:
+            return list(pool.map(partial(self._dialect.write, is_streamed=is_streamed), wanted))
+
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:
         return [self._force(path) for path in paths]
 
     def _force(self, path: ForcedPath) -> Observed:
-        if self._can.evidence == Evidence.TEXT:
-            return self.follow(path)
-        return _with_gap(_ONLY_FIRST_TOKENS, self._step_by_step(path))
-
-    def _step_by_step(self, path: ForcedPath) -> Observed:
         if self._can.flaw:
-            return self._can.flaw.on(path, _AT_LOAD)
-        replies = []
-        for step in range(len(path.tokens)):
-            prompt = path.prompt + path.tokens[:step]
-            replies.append(self._api.complete(prompt, 1, **self._can.asking))
-            if complaint := _prompt_mismatch(replies[-1], prompt):
-                return complaining(path, Evidence.TOKENS, complaint)
-        if self._can.evidence == Evidence.TOKENS:
-            found = [token_spelt(self, path, at, reply) for at, reply in enumerate(replies)]
-            unseen = [at for at, (_, is_seen) in enumerate(found) if not is_seen]
-            return replace(choices(path, [t for t, _ in found], Evidence.TOKENS), unseen=unseen)
-        tops = [reply.top for reply in replies]
-        return scores_along(self, path, tops, self._can.width, self._can.asking["logprobs"])
+            return flawed(path, self._can.flaw, _AT_LOAD)
+        if forcing := self._forcing():
+            return forcing.along([path])[0]
+        wanted = Wanted(path.prompt, len(path.tokens), use_cache=False, stops=True)
+        prompt = self._as_prompt(path.prompt)
+        reply = self._api.complete(prompt, wanted.steps, **self._dialect.fields(wanted))
+        # Ids can resume a reply anywhere, so then every step is asked for.
+        found = self._read(path, reply, enough=0.5 if isinstance(prompt, str) else 1)
+        return replace(found, evidence=self._can.evidence, cached=reply.cached)
+
+    def _forcing(self) -> Forcing | None:
+        """None if only a reply's text shows which tokens were chosen."""
+        if self._can.evidence != Evidence.LOGITS and not self.reply_abilities:
+            return None
+        return Forcing(
+            self,
+            self.write,
+            asked=self._dialect.asking.get("logprobs", 0),
+            width=self._can.width,
+            # Told to go on, llama-server rules the end token out, which would be a wrong choice.
+            stops=self.engine_kind not in (EngineKind.VLLM, EngineKind.SGLANG),
+            top_after=self._top_after,
+        )
+
+    def _top_after(self, prompt: list[int]) -> Top:
+        wanted = Wanted(prompt, 1, scores=self._dialect.asking["logprobs"], stops=True)
+        return self._dialect.ask(wanted, **self._can.steering).top
 
     @handles_in_engine(Follow)
     def follow(self, path: ForcedPath) -> Observed:
@@ -119,7 +137,7 @@ class Server(Engine):
         self, paths: list[ForcedPath], activity: ServerActivity
     ) -> list[Observed]:
         if self._can.flaw:
-            return [self._can.flaw.on(paths[0], _AT_LOAD)]
+            return [flawed(paths[0], self._can.flaw, _AT_LOAD)]
         first = self._as_prompt(paths[0].prompt)
         if activity in (ServerActivity.STREAMED, ServerActivity.AFTER_CANCEL) and isinstance(
             self._api, OllamaApi
@@ -132,13 +150,12 @@ class Server(Engine):
             self._api.complete(other, 4)
         elif activity is ServerActivity.AFTER_CANCEL:
             self._api.cancel(first, _CANCELLED_STEPS)
-        ask = self._api.streamed if activity is ServerActivity.STREAMED else self._api.complete
-        if self._can.evidence != Evidence.LOGITS:
+        is_streamed = activity is ServerActivity.STREAMED
+        if self._can.evidence != Evidence.LOGITS or not (forcing := self._forcing()):
+            ask = self._api.streamed if is_streamed else self._api.complete
             return self._judged_by_text(paths, ask)
-        with ThreadPoolExecutor(len(paths)) as pool:
-            found = steps_along(paths, lambda runs: self._scored(runs, ask, pool))
-        width, asked = self._can.width, self._can.asking["logprobs"]
-        return [scores_along(self, *pair, width, asked) for pair in zip(paths, found)]
+        write = partial(self.write, is_streamed=is_streamed)
+        return replace(forcing, write=write, use_cache=True).along(paths)
 
     def _judged_by_text(self, paths: list[ForcedPath], ask: Callable[..., Reply]) -> list[Observed]:
         """Only the first request is judged. The rest just load the server, so text will do."""
@@ -148,33 +165,6 @@ class Server(Engine):
             first, *_ = pool.map(ask, prompts, [len(path.tokens) for path in paths])
         found = self._read(paths[0], first)
         return [_with_gap(_CROWD_UNJUDGED, found) if others else found]
-
-    def _scored(
-        self, runs: list[Run], ask: Callable[..., Reply], pool: ThreadPoolExecutor
-    ) -> list[list[tuple[int, Top]]]:
-        """All requests are in flight at once. Only this thread uses the tokenizer."""
-        free = {key: value for key, value in self._can.asking.items() if key != "logit_bias"}
-
-        # llama-server answers 500 to a reply that begins inside a character.
-        firsts = self.decode_ids([[run.path.tokens[run.start]] for run in runs])
-
-        def tops(run: Run, first: str) -> list[Top]:
-            steps = min(run.steps, _STEPS_A_REQUEST)
-            found = [] if first.startswith("\ufffd") else ask(run.prompt, steps, **free).tops
-            if len(found) != steps:  # at an EOS, or inside a character, steps go missing
-                found = ask(run.prompt, 1, **self._can.asking).tops[:1]
-            if not found:
-                raise unusable(f"at step {run.start + 1} has no log-probabilities")
-            return found
-
-        def chosen(run: Run, step: int, top: Top) -> int:
-            before = run.path.prompt + run.path.tokens[:step]
-            return choice_in(self, before, run.path.watched[step].tolist(), top)
-
-        return [
-            [(chosen(run, step, top), top) for step, top in enumerate(found, run.start)]
-            for run, found in zip(runs, list(pool.map(tops, runs, firsts)))
-        ]
 
     @handles_in_engine(ForceChat)
     def force_chat(
@@ -204,7 +194,7 @@ class Server(Engine):
         ends = (at for at, token in enumerate(path.tokens) if token in self.eos_ids)
         due = path.tokens[: next(ends, None)]
         is_parsed = thoughts.is_parsed(reply, *self.decode_ids([due]))
-        if is_parsed and not _prompt_mismatch(reply, path.prompt):
+        if is_parsed and not prompt_mismatch(reply, path.prompt):
             turn = self._read_parsed(path, reply, due)
         else:
             turn = self._read(path, reply)
@@ -223,10 +213,10 @@ class Server(Engine):
             whole = replace(reply, text=thoughts.with_tags(reply, text))
         return _with_gap(_PARSED, self._read(path, whole))
 
-    def _read(self, path: ForcedPath, reply: Reply) -> Observed:
-        if complaint := _prompt_mismatch(reply, path.prompt):
+    def _read(self, path: ForcedPath, reply: Reply, enough: float = 0.5) -> Observed:
+        if complaint := prompt_mismatch(reply, path.prompt):
             return complaining(path, Evidence.TEXT, complaint)
-        return aligned(self, path, reply, partial(self._resumed, path))
+        return aligned(self, path, reply, partial(self._resumed, path), enough)
 
     def _resumed(self, path: ForcedPath, step: int) -> Reply | None:
         """Ask for the rest of the path from this step; None if that prompt cannot be sent."""
@@ -236,7 +226,7 @@ class Server(Engine):
         except Refusal:
             return None
         reply = self._api.complete(prompt, len(path.tokens) - step)
-        return None if _prompt_mismatch(reply, ids) else reply
+        return None if prompt_mismatch(reply, ids) else reply
 
     def _as_prompt(self, ids: list[int]) -> str | list[int]:
         self._require_raw_prompts()
@@ -254,24 +244,18 @@ def _with_gap(gap: str, observed: Observed) -> Observed:
     return replace(observed, gaps=[gap, *observed.gaps])
 
 
-def _only_model(client: Client) -> str:
+def _models(client: Client) -> list[Settings]:
     try:
-        served = [str(each["id"]) for each in client.ask("/models")["data"]]
-    except (RequestRejected, LookupError, TypeError):
-        served = []
+        return [each for each in client.ask("/models")["data"] if "id" in dict(each)]
+    except (RequestRejected, LookupError, TypeError, ValueError):
+        return []
+
+
+def _only_model(models: list[Settings]) -> str:
+    served = [str(each["id"]) for each in models]
     if len(served) != 1:
         raise Refusal(
             f"The server lists {', '.join(served[:5]) or 'no model'}: name one in "
             "`options.model`, and check that `url` ends where the API begins, as in /v1."
         )
     return served[0]
-
-
-def _prompt_mismatch(reply: Reply, prompt: list[int]) -> str | None:
-    if reply.prompt_length in (0, len(prompt)):
-        return None
-    cut = ", or its context is too short" if reply.prompt_length < len(prompt) else ""
-    return (
-        f"the server's prompt has {reply.prompt_length} tokens and the reference's has "
-        f"{len(prompt)}. The server's tokenizer or chat template differs{cut}"
-    )

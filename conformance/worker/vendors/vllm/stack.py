@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,15 @@ from ...protocol.frames import Inapplicable
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport
 from ...protocol.records import Settings
+from ...protocol.replies import EngineKind, FreeReply, Wanted
 from ...runtime.torch_dtypes import name_of
 from ...stacks import base
 from ..engines.base import simulated_cache
+from ..engines.forcing import Forcing, with_another_ending
 from ..engines.local import LocalEngine
-from ..engines.logprobs import Top, scores_along
-from ..engines.runs import Run, steps_along, with_another_ending
+from ..engines.replies import Written, new_salt
+from ..engines.samplers import VLLM
+from ..engines.tops import Top
 from .warm_up import progress_while_writing
 
 _LOGPROBS = 2 * WATCHED_TOKENS  # so that rounding cannot push a watched token off the list
@@ -55,6 +59,9 @@ class Stack(base.Stack):
 class _Llm(LocalEngine):
     """Decodes freely and reads the top scores, since vLLM's plugins take no logits processor."""
 
+    engine_kind = EngineKind.VLLM
+    reply_abilities = replace(VLLM, most_scores=_LOGPROBS)
+
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         import vllm
 
@@ -70,7 +77,10 @@ class _Llm(LocalEngine):
 
     def report(self) -> LoadReport:
         caches = bool(self._llm.llm_engine.vllm_config.cache_config.enable_prefix_caching)
-        return LoadReport(summary="vLLM has loaded the model.", may_cache_prefixes=caches)
+        summary = "vLLM has loaded the model."
+        return replace(
+            super().report(), summary=summary, takes_batches=True, may_cache_prefixes=caches
+        )
 
     def native_cache(self, config: Settings) -> str | None:
         asked = self.stack.options["engine"].get("kv_cache_dtype", "auto")
@@ -85,30 +95,37 @@ class _Llm(LocalEngine):
             return []
         return [f"vLLM computes in {self.computes_in}, not in {self.stack.compute}."]
 
-    def _settings(self, steps: int, **more: Any) -> Any:
+    def _settings(self, wanted: Wanted) -> Any:
         import vllm
 
-        usual = {"temperature": 0, "ignore_eos": True, "detokenize": False}
-        return vllm.SamplingParams(max_tokens=steps, **{**usual, **more})
+        sampler = vars(wanted.sampler) if wanted.sampler else {"temperature": 0}
+        return vllm.SamplingParams(
+            max_tokens=wanted.steps,
+            **{**sampler, "top_k": sampler.get("top_k") or -1},
+            seed=wanted.seed,
+            logprobs=min(wanted.scores, _LOGPROBS) or None,
+            ignore_eos=True,
+            stop_token_ids=self.eos_ids if wanted.stops else None,
+            detokenize=False,
+        )
 
-    def _generate(self, prompts: list[list[int]], settings: list[Any]) -> list[Any]:
-        given = [{"prompt_token_ids": prompt} for prompt in prompts]
+    def write(self, wanted: list[Wanted]) -> list[Written]:
+        prompts, settings = list(map(_prompt, wanted)), list(map(self._settings, wanted))
         with progress_while_writing("vLLM has been compiling"):  # some kernels wait for first use
-            return [each.outputs[0] for each in self._llm.generate(given, settings, use_tqdm=False)]
+            return list(map(self._written, self._llm.generate(prompts, settings, use_tqdm=False)))
 
-    def greedy(self, prompt: list[int], steps: int, stops: bool = False) -> list[int]:
-        settings = self._settings(steps, stop_token_ids=self.eos_ids if stops else None)
-        return list(self._generate([prompt], [settings])[0].token_ids)
+    def _written(self, result: Any) -> Written:
+        output = result.outputs[0]
+        reply = FreeReply(list(output.token_ids), cached=result.num_cached_tokens)
+        if drafts := getattr(output, "spec_decode_metrics", None):  # older versions have none
+            accepted = drafts.to_dict()["num_accepted_draft_tokens"]
+            reply = replace(reply, drafted=drafts.num_draft_tokens, accepted=accepted)
+        tops = list(map(self._top, output.logprobs or []))
+        return Written(reply, tops, stopped=output.finish_reason == "stop")
 
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:
-        def ask(runs: list[Run]) -> list[Any]:
-            settings = [self._settings(run.steps, logprobs=_LOGPROBS) for run in runs]
-            replies = self._generate([run.prompt for run in runs], settings)
-            return [zip(reply.token_ids, map(self._top, reply.logprobs)) for reply in replies]
-
-        found = zip(paths, steps_along(paths, ask))
-        return [scores_along(self, *pair, WATCHED_TOKENS, _LOGPROBS) for pair in found]
+        return Forcing(self, self.write, _LOGPROBS, WATCHED_TOKENS).along(paths)
 
     @handles_in_engine(ForceOnBusyServer)
     def force_on_busy_server(
@@ -117,17 +134,22 @@ class _Llm(LocalEngine):
         if activity is ServerActivity.STREAMED:
             raise Inapplicable("vLLM streams only as a server; use the openai stack to test that")
         if activity is ServerActivity.SAME_PREFIX:
-            self.greedy(with_another_ending(paths[0].prompt), 4)
+            self.write([Wanted(with_another_ending(paths[0].prompt), 4)])
         elif activity is ServerActivity.AFTER_CANCEL:
-            engine, prompt = self._llm.llm_engine, {"prompt_token_ids": paths[0].prompt}
-            engine.add_request("cancelled", prompt, self._settings(_CANCELLED_STEPS))
+            engine, wanted = self._llm.llm_engine, Wanted(paths[0].prompt, _CANCELLED_STEPS)
+            engine.add_request("cancelled", _prompt(wanted), self._settings(wanted))
             engine.step()
             engine.step()
             engine.abort_request(["cancelled"])
-        return self.force(paths)
+        return Forcing(self, self.write, _LOGPROBS, WATCHED_TOKENS, use_cache=True).along(paths)
 
     def _top(self, logprobs: Any) -> Top:
         scores = np.array([each.logprob for each in logprobs.values()])
         if self.stack.options["engine"].get("logprobs_mode", "").endswith("logits"):
             scores -= np.logaddexp.reduce(scores)
         return list(zip(logprobs, scores.tolist()))
+
+
+def _prompt(wanted: Wanted) -> Settings:
+    salt = {} if wanted.use_cache else {"cache_salt": new_salt()}
+    return {"prompt_token_ids": wanted.prompt, **salt}

@@ -1,0 +1,85 @@
+"""Free replies of the real llama-server: ids, scores, samplers and counts."""
+
+import numpy as np
+import pytest
+import torch
+
+from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.worker.protocol.replies import EngineSampler, Wanted
+from conformance.worker.protocol.stacks import StackSpec
+from conformance.worker.serving import loading
+from tests.support.llama import llama_server, needs_llama_server, tiny_checkpoint, tiny_gguf
+
+pytestmark = needs_llama_server
+PROMPT = list(range(300, 340))
+
+
+def files():
+    folder = str(tiny_checkpoint(splits_characters=True))
+    return ModelFiles(folder, folder)
+
+
+def connect(url):
+    options = {"url": url, "model": None, "api_key": None}
+    return loading.load(files(), "fp16", StackSpec("openai", "cpu", options))
+
+
+@pytest.fixture(scope="module")
+def url():
+    with llama_server(tiny_gguf(splits_characters=True)) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def engine(url):
+    return connect(url)
+
+
+@pytest.fixture(scope="module")
+def true_logprobs():
+    model = loading.load_for_reference(files(), "fp32").model
+
+    def along(tokens):
+        with torch.no_grad():
+            logits = model(torch.tensor([PROMPT + tokens[:-1]])).logits
+        return logits[0, len(PROMPT) - 1 :].log_softmax(1).numpy()
+
+    return along
+
+
+def test_the_report_names_the_server_and_its_sampler(engine):
+    report = engine.report()
+    assert report.engine == "llama-server"
+    assert report.replies.sampler[-4:] == ["top_k", "top_p", "min_p", "temperature"]
+    assert engine.tokenizer.eos_token_id in report.replies.banned
+
+
+def test_scores_stay_at_their_steps_in_a_reply_that_is_no_valid_text(engine, true_logprobs):
+    (reply,) = engine.free_replies([Wanted(PROMPT, 200, EngineSampler(2.0), seed=1, scores=10)])
+    assert (reply.complaint, len(reply.tokens)) == (None, 200)
+    assert "\ufffd" in engine.tokenizer.decode(reply.tokens)
+    shown = reply.scores.ids[:, 0] >= 0
+    assert 100 < shown.sum() < 200
+    truth = np.take_along_axis(true_logprobs(reply.tokens), reply.scores.ids, 1)
+    assert np.abs(reply.scores.logprobs - truth)[shown].max() < 0.1
+
+
+def test_only_the_samplers_that_are_asked_for_act(engine, true_logprobs):
+    samplers = (None, EngineSampler(3.0, top_k=3), EngineSampler(3.0))
+    replies = engine.free_replies([Wanted(PROMPT, 64, each, seed=2) for each in samplers])
+    worst_ranks = []
+    for reply in replies:
+        truth = true_logprobs(reply.tokens)
+        truth[:, engine.report().replies.banned] = -np.inf
+        chosen = np.take_along_axis(truth, np.c_[reply.tokens], 1)
+        worst_ranks.append((truth > chosen + 0.05).sum(1).max())
+    assert worst_ranks[:2] == [0, 2]
+    assert worst_ranks[2] > 40  # the server's own top_k
+
+
+def test_the_prefix_cache_is_counted_and_can_be_left_out(engine):
+    cached = [
+        engine.free_replies([Wanted(PROMPT, 2, use_cache=use_cache)])[0].cached
+        for use_cache in (True, True, False)
+    ]
+    assert cached[1:] == [len(PROMPT) - 1, 0]
