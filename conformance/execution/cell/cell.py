@@ -182,9 +182,8 @@ class Cell:
         if earlier is None or earlier[0] != self.loaded.loads:
             if earlier and earlier[1] != card:
                 self._remark(f"The model was loaded again, on {card} after {earlier[1]}.")
-            self.seen_placement = self._generating(ObservePlacement())
+            self.seen_placement = self.references.settle(self._generating(ObservePlacement()))
             self._placed = self.loaded.loads, card
-            self.references.scheme = self.seen_placement.scheme
         wanted, accepted = self.plan.quantization, self.plan.target.accepted_fallbacks
         return judge_placement(self.seen_placement, self.id.dtype, wanted, accepted)
 
@@ -195,7 +194,9 @@ class Cell:
             distances = self.references.distances()
         except WorkerError as error:
             raise no_reference(error) from None
-        return None if distances is None else judge_weights(distances)
+        served = self.references.served_file
+        name = served.name if served else None
+        return None if distances is None else judge_weights(distances, name)
 
     def tokenize(
         self,
@@ -267,6 +268,11 @@ class Cell:
         """Fail on bad quantised weights first: a reference made from them would hide the fault."""
         if self.plan.is_quantised and (weights := self.weights()) and weights.problem:
             self.judge(weights)
+        if self.plan.may_serve_a_file:
+            self.placement()
+            served = self.references.served_file
+            for sentence in served.remarks(self.plan.is_quantised) if served else ():
+                self._remark(sentence)
 
     def _judge_last_block(self, paths: tuple[Expected, ...]) -> None:
         """In the whole model, the next block would carry a NaN from any position to the scores."""

@@ -15,6 +15,7 @@ from ...checkpoints.pretrained import load_config, load_tokenizer
 from ...model.loaded import as_list
 from ...model.stopwatch import Stopwatch
 from ...model.tokenizing import decode_ids
+from ...protocol.artifacts import InspectServedFile, NamedFile, NameServedFile, ServedFile
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import ForcedPath, Observed, Trace
 from ...protocol.engines import TextOf
@@ -30,6 +31,7 @@ from ...protocol.verdicts import Cause, Evidence
 from ...runtime.torch_dtypes import DTYPES
 from ...stacks.base import Stack
 from ...stacks.quantised_matrices import declared_rounding
+from . import served
 from .replies import Written, free_reply, require_samplers
 
 _GGML_BLOCK = 32
@@ -147,6 +149,14 @@ class Engine:
             kv_cache=wanted.get("kv_cache"),
             head=True,
         )
+
+    @handles_in_engine(NameServedFile)
+    def name_served_file(self) -> NamedFile:
+        return NamedFile()
+
+    @handles_in_engine(InspectServedFile)
+    def inspect_served_file(self, path: str) -> ServedFile | None:
+        return served.inspect(self, path)
 
     @handles_in_engine(ObservePlacement)
     def observe_placement(self) -> Placement:

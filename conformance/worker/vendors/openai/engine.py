@@ -9,6 +9,7 @@ from typing import Callable
 
 from ...checks.chat import conversation
 from ...model.tokenizing import reads_the_clock, text_after
+from ...protocol.artifacts import NamedFile
 from ...protocol.chat import ForceChat, ObservedChat
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import Complete, Force, ForcedPath, Observed
@@ -31,6 +32,7 @@ from . import exchanges, thoughts
 from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
 from .api import Api, OllamaApi, Reply, prompt_mismatch
+from .served_file import named_file
 
 _CANCELLED_STEPS = 256
 _MOST_IN_FLIGHT = 64
@@ -80,6 +82,9 @@ class Server(Engine):
     @handles_in_engine(Send)
     def send(self, requests: list[ApiRequest], together: bool = False) -> list[Exchange]:
         return exchanges.send(self._client, self._api.model, self._api.settings, requests, together)
+
+    def name_served_file(self) -> NamedFile:
+        return named_file(self._api.client, self._api.model, self.stack.options)
 
     @handles_in_engine(Complete)
     def complete(self, text: str, max_new_tokens: int) -> str:
