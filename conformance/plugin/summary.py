@@ -84,7 +84,7 @@ def _print_grid(
     if all(cell.verdict is Verdict.SKIP for cell in grid.cells):
         terminal.line(f"  skipped: {target.absent or grid.cells[0].worst.message}", yellow=True)
         return
-    shown = {"torch", "transformers", *target.modified}
+    shown = target.versions if target.served else {"torch", "transformers", *target.modified}
     versions = [one_line(f"{p} {v}") for p, v in package_versions(target).items() if p in shown]
     terminal.line("  " + ", ".join(filter(None, [target.device_name, *versions])))
     rows = grid.rows

@@ -63,9 +63,13 @@ class Server(Engine):
         self._can = abilities_of(self._api, self.engine_kind, self.tokenizer)
         self._dialect, self.reply_abilities = self._can.dialect, self._can.replies
 
+    def fallbacks(self) -> list[str]:
+        return self.stack.fallbacks(None)
+
     def report(self) -> LoadReport:
         summary = f"The server answers, {self._can.why}."
-        gaps = [_NO_PLACEMENT, *([_ONLY_CHAT] if self._can.wraps_prompts else [])]
+        gaps = [] if self.stack.reports_placement else [_NO_PLACEMENT]
+        gaps += [_ONLY_CHAT] if self._can.wraps_prompts else []
         dialect = ServerDialect(
             self._api.settings,
             {**self._dialect.asking, **self._can.steering},
