@@ -34,17 +34,11 @@ def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = 
     if observed.evidence != Evidence.LOGITS or observed.complaint:
         return judge_choices(expected, observed, steps)
     tokens, whole = expected.tokens[:steps], expected
-    if unfit := unfit_dtype(expected):
-        return unfit
-    if broken := _broken_protocol(expected, observed, tokens):
-        return Finding(f"On {expected.name}, {broken}.")
+    if unusable := unusable_scores(expected, observed, steps):
+        return unusable
     if observed.is_partial:
         expected, observed = narrowed(expected, observed)
     trace, truth = observed.trace, expected.trace.first(len(tokens))
-    if (step := first_non_finite(trace, truth)) is not None:
-        problem = f"On {expected.name}, the scores at step {step + 1} contain NaN or infinity."
-        finding = Finding(problem, cause=Cause.NON_FINITE)
-        return _with_detail(finding, expected, trace, truth, tolerance(expected))
     finding, allowed = within_tolerance(
         expected, observed.is_routing_held, partial(_compare, expected.name, observed, truth)
     )
@@ -61,6 +55,23 @@ def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = 
         also = "Stock transformers' cached decoding in fp32 on the CPU is wrong too."
         finding = replace(finding, problem=f"{finding.problem} {also}", blame=Blame.TRANSFORMERS)
     return _with_detail(replace(finding, judged=judged), expected, trace, truth, allowed)
+
+
+def unusable_scores(expected: Expected, observed: Observed, steps: int | None) -> Finding | None:
+    """Why the scores of the first `steps` steps cannot be compared with the reference's."""
+    tokens = expected.tokens[:steps]
+    if unfit := unfit_dtype(expected):
+        return unfit
+    if broken := _broken_protocol(expected, observed, tokens):
+        return Finding(f"On {expected.name}, {broken}.")
+    if observed.is_partial:
+        expected, observed = narrowed(expected, observed)
+    trace, truth = observed.trace, expected.trace.first(len(tokens))
+    if (step := first_non_finite(trace, truth)) is None:
+        return None
+    problem = f"On {expected.name}, the scores at step {step + 1} contain NaN or infinity."
+    finding = Finding(problem, cause=Cause.NON_FINITE)
+    return _with_detail(finding, expected, trace, truth, tolerance(expected))
 
 
 def judge_drift(expected: Expected, first: Observed, later: Observed) -> Finding:
