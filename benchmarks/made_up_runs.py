@@ -12,9 +12,11 @@ from pathlib import Path
 from conformance.catalogue import default_checks
 from conformance.results.case import Case, CaseId, Detail, KnownEntry
 from conformance.results.folder import Header, ModelRecord, TargetRecord
+from conformance.results.quality import Quality
 from conformance.worker.protocol.placement import Timing
 
-CHECKS = [check for check in default_checks() if check not in ("weights", "beam", "software")][:10]
+_LEFT_OUT = ("weights", "quality", "beam", "software")
+CHECKS = [check for check in default_checks() if check not in _LEFT_OUT][:10]
 DTYPES = ("bf16", "fp16")
 TARGETS = {
     "hpu-lazy": ("hpu", "optimum-habana", "Gaudi 2"),
@@ -86,7 +88,7 @@ def write_fleet(folder: Path, nights: int = 14) -> None:
             for target in targets
             for model in models
             for dtype in ("fp16", "int4")
-            for check in (*CHECKS, "software")
+            for check in (*CHECKS, "software", *["quality"] * (dtype == "int4"))
         ]
         if not age:  # a partial run: one failure and one pass are not run again
             planned = [
@@ -169,6 +171,8 @@ def _rarer_result(case: CaseId, age: int, chance: random.Random) -> dict:
         return {"verdict": "error", "cause": "out-of-memory", "message": message}
     if is_npu and model == "qwen2" and case.check == "batch" and not age:
         return {"verdict": "skip", "message": "Excluded by the matrix: too slow"}
+    if case.check == "quality":
+        return _loss(is_npu, is_worse=is_npu and model == "llama" and age < 2)
     result = _result(case, age, chance)
     if is_npu and model == "qwen2" and case.check == "repeat":
         result["known"] = [KnownEntry(entry="model=qwen2-* check=repeat cause=crash")]
@@ -176,6 +180,26 @@ def _rarer_result(case: CaseId, age: int, chance: random.Random) -> dict:
         result["gaps"] = ["The image of prompt 'cat' was not judged."]
     if case.target == "mac" and case.dtype == "int4" and "evidence" in result:
         result["evidence"] = "coarse"
+    return result
+
+
+def _loss(shows_weights: bool, is_worse: bool) -> dict:
+    added = 0.05 if is_worse else 0.002
+    kl = 0.19 + added
+    split = {"file_kl": 0.19, "added_kl": added, "added_kl_limit": 0.008}
+    more = split if shows_weights else {"is_lower_bound": True}
+    result = {
+        "verdict": "pass",
+        "message": f"The mean KL from the float parent is {kl:.2f}.",
+        "tolerance_used": math.sqrt(added / 0.008),
+        "evidence": "logits" if shows_weights else "coarse",
+        "kl": kl,
+        "top1_agreement": 0.93 - kl,
+        "quality": Quality(positions=1024, kl_interval=(kl - 0.02, kl + 0.02), kl_p99=1.2, **more),
+    }
+    if is_worse:
+        message = "The device adds a KL of 0.05, where rounding allows 0.008."
+        result.update(verdict="fail", cause="mismatch", blame="stack", message=message)
     return result
 
 

@@ -22,7 +22,7 @@ from conformance.dashboard.findings import Entry, Findings, differing, models_of
 from conformance.dashboard.inside import bar_length, inside_of, operator_rows
 from conformance.dashboard.plots import step_plot
 from conformance.dashboard.site_folder import refuse_foreign_site, replace_site
-from conformance.dashboard.speed import speed_rows
+from conformance.dashboard.trends import kl_trend, speed_rows
 from conformance.exports.support import SupportMatrix, kind_of, one_opinion
 from conformance.history.changes import changed_reference, setup_changes
 from conformance.history.nights import Origin
@@ -32,6 +32,7 @@ from conformance.results.case import Verdict
 from conformance.results.folder import Run
 from conformance.results.secrets.scrubber import without_passwords
 from conformance.results.stale import Stale
+from conformance.results.wording.loss import kl_in_words, loss_figures, nats
 from conformance.results.wording.phrases import blame_in_words, counted, share
 from conformance.results.wording.text import file_stem, one_line, printable
 from conformance.worker.protocol.verdicts import Cause
@@ -142,6 +143,9 @@ def _templates() -> jinja2.Environment:
         blame_in_words=blame_in_words,
         differing=differing,
         kind_of=kind_of,
+        kl_in_words=kl_in_words,
+        kl_trend=kl_trend,
+        loss_figures=loss_figures,
         setup_changes=setup_changes,
         speed_rows=speed_rows,
         case_page=case_page,
@@ -158,7 +162,7 @@ def _templates() -> jinja2.Environment:
         rerun=rerun,
         step_plot=step_plot,
     )
-    templates.filters.update(when=_when, number="{:,}".format, share=share, spans=_spans)
+    templates.filters.update(when=_when, number="{:,}".format, nats=nats, share=share, spans=_spans)
     return templates
 
 

@@ -12,6 +12,7 @@ from conformance.results.folder import ModelRecord
 from conformance.results.grid import CellSummary
 from conformance.results.opinions import has_one_opinion, one_opinion_remark
 from conformance.results.wording import markdown
+from conformance.results.wording.loss import loss_figures
 from conformance.results.wording.phrases import some_of
 from conformance.results.wording.text import one_line
 
@@ -41,6 +42,10 @@ class Row:
 class SupportMatrix:
     """From each target's latest night, and its earlier failures that were not run again."""
 
+    LOSS_LEGEND = (
+        "KL is a quantised model's mean divergence from its float parent on a fixed text, in nats."
+    )
+
     def __init__(self, history: History) -> None:
         by_name = sorted(history.targets, key=lambda target: (target.lab, target.name))
         self.targets = [each for each in by_name if each.tally.skipped < each.tally.planned]
@@ -58,6 +63,10 @@ class SupportMatrix:
                     if cells[dtype].verdict is not Verdict.SKIP
                 }
         self.rows = sorted(rows.values(), key=lambda row: (row.is_miniature, row.name.lower()))
+
+    @property
+    def has_losses(self) -> bool:
+        return any(loss_figures(cell.loss) for each in self.targets for cell in each.grid.cells)
 
     def as_markdown(self) -> str:
         code = markdown.code
@@ -96,6 +105,7 @@ class SupportMatrix:
             "✗ fails, ! is a known failure, ? could not be decided, – not tested. A pass is weak "
             "if it compared only tokens or text, used a wider tolerance, or left out part of a "
             "check. A pass is partial if some of its checks have not run.",
+            self.has_losses and self.LOSS_LEGEND,
             "\n".join(setups),
             alone and f"One opinion on {code(alone.where)}: {markdown.prose(alone.remark)}",
             absent and f"Not tested: {absent}.",
@@ -153,7 +163,7 @@ def one_opinion(targets: list[TargetHistory]) -> OneOpinion | None:
 
 def _qualifiers(target: TargetHistory, cell: CellSummary) -> list[str]:
     found = {"weak": cell.weakness, "partial": target.standing.missing_checks(cell)}
-    return [word for word, applies in found.items() if applies]
+    return [word for word, applies in found.items() if applies] + loss_figures(cell.loss)
 
 
 def _setup(target: TargetHistory, origin: Origin) -> str:

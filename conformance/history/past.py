@@ -1,4 +1,4 @@
-"""What is kept of a target's earlier night: enough for its page, and none of its green cases."""
+"""What is kept of a target's earlier night: enough for its page, and few of its green cases."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from conformance.history.nights import Night, Origin
 from conformance.history.tally import Tally
 from conformance.results.case import Case, Verdict
-from conformance.results.grid import CellSummary, grids_by_target
+from conformance.results.grid import CellSummary, grids_by_target, has_loss
 from conformance.worker.protocol.placement import Timing
 
 _HEAVY: dict[str, object] = {"log": None, "detail": None, "operators": [], "layers": []}
@@ -40,6 +40,7 @@ class PastNight:
     dtypes: list[str]
     rows: dict[str, dict[str, PastCell]]
     speeds: dict[tuple[str, str], Timing]  # by model and dtype
+    losses: dict[tuple[str, str], Case]  # the cases that measured what quantising loses
 
     @classmethod
     def of(cls, number: int, night: Night, tally: Tally) -> "PastNight":
@@ -48,7 +49,9 @@ class PastNight:
             model: {dtype: PastCell.of(cell) for dtype, cell in row.items()}
             for model, row in grid.rows.items()
         }
-        return cls(number, night.origin, tally, grid.dtypes, rows, speeds_of(night))
+        measured = filter(has_loss, night.cases.values())
+        losses = {(case.model, case.dtype): case.model_copy(update=_HEAVY) for case in measured}
+        return cls(number, night.origin, tally, grid.dtypes, rows, speeds_of(night), losses)
 
 
 def speeds_of(night: Night) -> dict[tuple[str, str], Timing]:

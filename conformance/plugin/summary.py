@@ -16,6 +16,7 @@ from conformance.results.grid import CellSummary, Grid, grids_by_target, reached
 from conformance.results.opinions import has_one_opinion, one_opinion_remark
 from conformance.results.stale import stale_entries
 from conformance.results.wording.commands import our_command
+from conformance.results.wording.loss import loss_figures
 from conformance.results.wording.phrases import some_of
 from conformance.results.wording.text import one_line
 
@@ -33,6 +34,8 @@ def print_summary(
         _print_grid(terminal, name, run.header.targets[name], grid)
     terminal.line("")
     cells = [cell for grid in grids.values() for cell in grid.cells]
+    for line in _losses(cells):
+        terminal.line(line)
     for cell in cells:
         if cell.verdict in (Verdict.FAIL, Verdict.ERROR):
             terminal.line(_red_line(cell, matrix), red=True)
@@ -65,6 +68,15 @@ def print_summary(
         terminal.line(f"References: {tally}")
     terminal.line(f"Results:    {folder}")
     terminal.line(f"Dashboard:  {folder / 'dashboard' / 'index.html'}", bold=True)
+
+
+def _losses(cells: list[CellSummary]) -> list[str]:
+    """A line for each quantised cell, the largest KL first."""
+    cases = [cell.loss for cell in cells if cell.loss and loss_figures(cell.loss)]
+    cases.sort(key=lambda case: -(case.kl or 0))
+    lines = [f"QUALITY {case.cell}: {', '.join(loss_figures(case))}" for case in cases]
+    rest = len(lines) - _MOST_ROWS
+    return lines[:_MOST_ROWS] + [f"QUALITY of {rest:,} more: see the dashboard"] * (rest > 0)
 
 
 def _recompiling(run: Run) -> list[str]:

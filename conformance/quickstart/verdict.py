@@ -12,6 +12,7 @@ from conformance.results.case import Case, Verdict
 from conformance.results.folder import Run
 from conformance.results.grid import CellSummary, grids_by_target, reached_a_device
 from conformance.results.opinions import has_one_opinion, one_opinion_remark, software_differs
+from conformance.results.wording.loss import loss_figures
 from conformance.results.wording.phrases import blame_in_words, counted, share, some_of
 from conformance.results.wording.text import one_line
 from conformance.worker.protocol.verdicts import Cause
@@ -106,7 +107,16 @@ def _table(cell: CellSummary) -> Table:
 
 
 def verdict_of(run: Run) -> Text:
+    """One line, which ends with what each quantised cell loses against its float parent."""
     cells = cells_of(run)
+    verdict = _verdict(run, cells)
+    for cell in cells:
+        if figures := ", ".join(loss_figures(cell.loss)):
+            verdict.append(f" Against the float model, {cell.worst.dtype} has {figures}.")
+    return verdict
+
+
+def _verdict(run: Run, cells: list[CellSummary]) -> Text:
     if failed := [c for cell in cells for c in faults_of(cell) if c.verdict is Verdict.FAIL]:
         return Text(f"FAIL: {_how_it_fails(run, failed)}", "bold red")
     undecided = [cell.worst for cell in cells if cell.verdict.is_red]

@@ -84,6 +84,11 @@ class CellSummary:
         return " ".join(sentences)
 
     @property
+    def loss(self) -> Case | None:
+        """The case that measured what quantising loses."""
+        return next(filter(has_loss, self.cases), None)
+
+    @property
     def has_one_opinion(self) -> bool:
         return any(map(has_one_opinion, self.cases))
 
@@ -110,6 +115,10 @@ def grids_by_target(cases: Iterable[Case]) -> dict[str, Grid]:
         row = grid.rows.setdefault(case.model, {})
         row.setdefault(case.dtype, CellSummary()).cases.append(case)
     return grids
+
+
+def has_loss(case: Case) -> bool:
+    return (case.kl, case.top1_agreement, case.quality) != (None, None, None)
 
 
 def reached_a_device(cases: Iterable[Case]) -> bool:
