@@ -63,6 +63,7 @@ class CheckDeclaration:
     by_default: bool = True
     quantised_only: bool = False
     servers_only: bool = False
+    features_only: bool = False  # only targets with `features` have such a case
     not_on_engines: str | None = None  # the reason
     needs: Feature | None = None
     judges_device: bool = True  # False if it compares answers that were computed on a CPU

@@ -161,6 +161,8 @@ class Case(CaseId):
     card: str | None = None
     scheme: str | None = None  # of a quantised cell, as read from the loaded model
     compilations: Compilations | None = None  # of the generation that took the most
+    feature: str | None = None  # the serving feature that was on
+    proof: str | None = None  # of a feature's pass: what the engine reported of it
     speed: Annotated[Timing, AfterValidator(_is_a_possible_speed)] | None = None  # of `generate`
     detail: Detail | None = None
     reproduction: RequestToRepeat | None = None  # of a breach of the chat contract

@@ -10,7 +10,7 @@ from conformance.results.wording.text import one_line, printable
 
 # The keys of a case and of an explanation whose text may repeat a setting.
 _SENTENCES = ("message", "note", "advice", "location", "gaps", "reason", "why_not", "summary")
-_VERBATIM = ("name", "reference_text", "device_text", "expected", "came")
+_VERBATIM = ("proof", "name", "reference_text", "device_text", "expected", "came")
 _COMMANDS = ("curl", "start")  # never cut, or they would not run
 _LONGEST_SENTENCE, _LONGEST_VERBATIM = 900, 2000
 

@@ -60,6 +60,7 @@ class Blame(StrEnum):
     TRANSFORMERS = "transformers"
     ENVIRONMENT = "environment"
     SUITE = "suite"
+    FEATURE = "feature"  # the case's `feature`, since the plain target does not fail so
     UNKNOWN = "unknown"
 
 
