@@ -63,6 +63,7 @@ class CheckDeclaration:
     by_default: bool = True
     quantised_only: bool = False
     servers_only: bool = False
+    engines_only: bool = False  # servers are engines too
     features_only: bool = False  # only targets with `features` have such a case
     not_on_engines: str | None = None  # the reason
     needs: Feature | None = None

@@ -62,6 +62,8 @@ class CellPlan:
     def has_case(self, check: str) -> bool:
         if check not in CHECKS:
             return True
+        if CHECKS[check].engines_only:
+            return self.target.declaration.is_engine
         if CHECKS[check].servers_only:
             return self.target.declaration.is_server
         if CHECKS[check].needs is Feature.WEIGHTS and self.may_serve_a_file:
