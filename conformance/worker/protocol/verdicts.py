@@ -44,6 +44,8 @@ class Cause(StrEnum):
     MIXED_DEVICES = "mixed-devices"
     OUT_OF_DISK = "out-of-disk"
     SOFTWARE_DIFFERS = "software-differs"
+    CHAT_TEMPLATE = "chat-template"
+    TOOL_CALL = "tool-call"
     STOP_IGNORED = "stop-ignored"
     STREAM_DIFFERS = "stream-differs"
     SCHEMA_VIOLATED = "schema-violated"
