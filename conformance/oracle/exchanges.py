@@ -33,7 +33,9 @@ def kept(request: ApiRequest) -> Finding:
     return Finding(judged=Judged(request.name, 1, 1, "reply"))
 
 
-def unanswered(exchange: Exchange, feature: str) -> Finding | None:
+def unanswered(
+    exchange: Exchange, feature: str, beside: Iterable[ApiRequest] = ()
+) -> Finding | None:
     """None if there is a reply. Otherwise `feature` is not supported, or the server failed."""
     request, error = exchange.request, exchange.error
     if error is None:
@@ -46,7 +48,8 @@ def unanswered(exchange: Exchange, feature: str) -> Finding | None:
     else:
         did = f"answered with error {exchange.status}" if exchange.status else "hung up"
         what, cause = f"the server {did}", Cause.SERVER_ERROR
-    return breach(request, what, cause, "a reply, or a refusal with status 4xx or 501", error)
+    expected = "a reply, or a refusal with status 4xx or 501"
+    return breach(request, what, cause, expected, error, beside)
 
 
 def unsupported_in(findings: Iterable[Finding]) -> list[Unsupported]:
@@ -70,3 +73,19 @@ def quoted(text: str, other: str = "") -> str:
         start = max(0, shared_length(text, other) - _BEFORE_A_DIFFERENCE)
     part = json.dumps(text[start : start + _LONGEST_QUOTE], ensure_ascii=False)
     return "..." * (start > 0) + part + "..." * (len(text) > start + _LONGEST_QUOTE)
+
+
+def stop_strings(request: ApiRequest) -> list[str]:
+    stop = request.body.get("stop") or []
+    return [each for each in ([stop] if isinstance(stop, str) else stop) if each]
+
+
+def lacks_unfinished_stop(text: str, due: str, exchange: Exchange) -> bool:
+    """Whether a stream that its budget cut lacks just an ending that might become a stop string.
+
+    A stream must hold such an ending back, and the API does not say that it must follow the cut.
+    """
+    if not (exchange.request.is_streamed and exchange.finish_reason == "length"):
+        return False
+    lost, stops = due.removeprefix(text), stop_strings(exchange.request)
+    return due.startswith(text) and bool(lost) and any(stop.startswith(lost) for stop in stops)
