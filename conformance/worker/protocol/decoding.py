@@ -42,6 +42,8 @@ class ForcedPath(Record):
     routing: Optional[list[RouterChoices]] = None
     tie_margin: float = 0.0
     medium: Optional[Medium] = None
+    # The check has had a longer prompt computed in full, and this one is the start of that.
+    was_prefilled: Optional[bool] = None
 
 
 class Observed(Record):
