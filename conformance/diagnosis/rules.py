@@ -63,6 +63,7 @@ def rule_for(symptoms: Symptoms) -> Rule | None:
     return None
 
 
-def advice_for(cause: str | None) -> str | None:
-    advice: str | None = _table()["advice"].get(cause)
+def advice_for(cause: str | None, is_engine: bool = False) -> str | None:
+    table = _table()["advice"] | (_table()["advice_on_engines"] if is_engine else {})
+    advice: str | None = table.get(cause)
     return advice

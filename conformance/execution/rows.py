@@ -41,7 +41,7 @@ def row(
         cause=outcome.cause,
         blame=outcome.blame,
         message=outcome.message,
-        advice=outcome.advice or advice_for(outcome.cause),
+        advice=outcome.advice or advice_for(outcome.cause, cell.is_engine),
         location=outcome.location,
         log=log or None,
         note=note,

@@ -67,7 +67,7 @@ def diagnosis(case: Case) -> dict[str, str]:
         "blame": blame_in_words(case),
         "at": case.location,
         "note": case.note,
-        "advice": None if case.advice in map(advice_for, _ADVISED_TO_EXPLAIN) else case.advice,
+        "advice": None if _advises_explain(case) else case.advice,
     }
     return {name: one_line(str(value)) for name, value in facts.items() if value}
 
@@ -148,3 +148,8 @@ def _how_it_fails(run: Run, failed: list[Case]) -> str:
             "differs from the trusted one."
         )
     return " ".join(sentences)
+
+
+def _advises_explain(case: Case) -> bool:
+    usual = [*map(advice_for, _ADVISED_TO_EXPLAIN), advice_for(Cause.MISMATCH, is_engine=True)]
+    return case.advice in usual

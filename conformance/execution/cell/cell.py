@@ -3,7 +3,7 @@
 docs/extending.md lists the part that a lab's own checks may rely on.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from conformance.diagnosis.diagnose import diagnose, line_at_fault, suspect
@@ -64,6 +64,7 @@ class CheckState:
     gaps: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # for the message, whatever the verdict
     findings: list[Finding] = field(default_factory=list)
+    answers: list[Observed] = field(default_factory=list)  # of an engine, to forced paths
     detail: Detail | None = None
     operators: list[OperatorError] = field(default_factory=list)
     layers: list[ModuleError] = field(default_factory=list)
@@ -216,10 +217,14 @@ class Cell:
         except Outcome as outcome:
             raise (withheld(outcome) if private else outcome) from None
 
-    def force(self, *paths: Expected, steps: int | None = None) -> list[Observed]:
+    def force(
+        self, *paths: Expected, steps: int | None = None, was_prefilled: bool = False
+    ) -> list[Observed]:
         """Decode along the paths, as one batch."""
         private = any(path.private for path in paths)
-        answers = self.ask(Force([path.request(steps) for path in paths]), private)
+        asked = [replace(path.request(steps), was_prefilled=was_prefilled) for path in paths]
+        answers = self.ask(Force(asked), private)
+        self.state.answers += answers if self.is_engine else []
         for gap in (gap for answer in answers for gap in answer.gaps):
             self.leaves_gap(gap)
         return answers
