@@ -19,6 +19,7 @@ from conformance.references.digests import digest_of
 from conformance.references.lookup import Key, ReferenceLookup
 from conformance.references.miniatures import Miniatures
 from conformance.references.opinions import OwnAnswerUnavailable, Replies, SecondOpinions
+from conformance.references.parents import with_the_parent
 from conformance.references.questions import CHECKPOINTS_OWN, SOFTWARE, Question, questions
 from conformance.references.trusted import TrustedAnswers
 from conformance.results.wording.phrases import counted
@@ -200,8 +201,8 @@ class ReferenceService:
     ) -> Answers:
         """All truths first, then all controls, so that the model is loaded at most twice."""
         truths: dict[str, list[tuple[Question, str, object]]] = {}
-        answers: Answers = {}
         with self.computer.working_on(cell):
+            wanted, answers = self._parent_first(cell, baseline, wanted)
             self._in_shared_passes(
                 cell, baseline.truth, self._truth_entries(cell, baseline, wanted)
             )
@@ -226,6 +227,21 @@ class ReferenceService:
                 digest = digest_of([part.digest for part in (first, *own)]) if own else first.digest
                 answers[kind] = replace(first, digest=digest, own=tuple(own))
         return answers
+
+    def _parent_first(
+        self, cell: CellPlan, baseline: Baseline, wanted: dict[str, list[Question]]
+    ) -> tuple[dict[str, list[Question]], Answers]:
+        """The questions, once the float parent has done its part, and the kinds where it failed."""
+        computer = None if self.only_stored else self.computer
+        ask = partial(with_the_parent, cell, baseline.truth, self.lookup, computer)
+        ready: dict[str, list[Question]] = {}
+        failed: Answers = {}
+        for kind, asked in wanted.items():
+            try:
+                ready[kind] = [ask(each, self.checkpoints) for each in asked]
+            except WorkerError as error:
+                failed[kind] = error
+        return ready, failed
 
     def _truth_entries(
         self, cell: CellPlan, baseline: Baseline, wanted: dict[str, list[Question]]

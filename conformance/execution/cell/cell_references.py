@@ -320,12 +320,12 @@ class CellReferences:
         full = baselines.approximating(scaled, declared)
         older = baseline if baseline.is_coarse else baselines.approximating(baseline, declared)
         answers = self._of_kinds(kinds, full)
-        if self.only_stored and older != full and not _have_no_error(answers):
+        if self.only_stored and older != full and _errors(answers):
             stricter = self._of_kinds(kinds, older)
-            if _have_no_error(stricter):
+            if _errors(stricter) < _errors(answers):  # it may lack a newer check's reference too
                 return older, stricter
         return full, answers
 
 
-def _have_no_error(answers: Answers) -> bool:
-    return not any(isinstance(answer, WorkerError) for answer in answers.values())
+def _errors(answers: Answers) -> int:
+    return sum(isinstance(answer, WorkerError) for answer in answers.values())

@@ -18,6 +18,7 @@ from ...protocol.exchanges import ApiRequest, Exchange, Send
 from ...protocol.frames import Inapplicable, Refusal
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport, ServerDialect
+from ...protocol.quality import ScorePassage
 from ...protocol.records import Messages, Settings
 from ...protocol.replies import EngineKind, Wanted
 from ...protocol.verdicts import Evidence
@@ -32,6 +33,7 @@ from . import exchanges, thoughts
 from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
 from .api import Api, OllamaApi, Reply, prompt_mismatch
+from .passages import score_passage
 from .served_file import named_file
 
 _CANCELLED_STEPS = 256
@@ -132,6 +134,10 @@ class Server(Engine):
     def _top_after(self, prompt: list[int]) -> Top:
         wanted = Wanted(prompt, 1, scores=self._dialect.asking["logprobs"], stops=True)
         return self._dialect.ask(wanted, **self._can.steering).top
+
+    @handles_in_engine(ScorePassage)
+    def score_passage(self, path: ForcedPath) -> Observed:
+        return score_passage(self, self._can, path, self._force)
 
     @handles_in_engine(Follow)
     def follow(self, path: ForcedPath) -> Observed:

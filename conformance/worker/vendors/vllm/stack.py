@@ -16,6 +16,7 @@ from ...protocol.engines import ForceOnBusyServer, ServerActivity
 from ...protocol.frames import Inapplicable
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport
+from ...protocol.quality import ScorePassage
 from ...protocol.records import Settings
 from ...protocol.replies import EngineKind, FreeReply, Wanted
 from ...runtime.torch_dtypes import name_of
@@ -23,6 +24,7 @@ from ...stacks import base
 from ..engines.base import simulated_cache
 from ..engines.forcing import Forcing, with_another_ending
 from ..engines.local import LocalEngine
+from ..engines.passages import best_of, scored
 from ..engines.replies import Written, new_salt
 from ..engines.samplers import VLLM
 from ..engines.tops import Top
@@ -95,7 +97,7 @@ class _Llm(LocalEngine):
             return []
         return [f"vLLM computes in {self.computes_in}, not in {self.stack.compute}."]
 
-    def _settings(self, wanted: Wanted) -> Any:
+    def _settings(self, wanted: Wanted, **more: Any) -> Any:
         import vllm
 
         sampler = vars(wanted.sampler) if wanted.sampler else {"temperature": 0}
@@ -107,6 +109,7 @@ class _Llm(LocalEngine):
             ignore_eos=True,
             stop_token_ids=self.eos_ids if wanted.stops else None,
             detokenize=False,
+            **more,
         )
 
     def write(self, wanted: list[Wanted]) -> list[Written]:
@@ -126,6 +129,18 @@ class _Llm(LocalEngine):
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:
         return Forcing(self, self.write, _LOGPROBS, WATCHED_TOKENS).along(paths)
+
+    @handles_in_engine(ScorePassage)
+    def score_passage(self, path: ForcedPath) -> Observed:
+        wanted = Wanted(path.prompt + path.tokens, 1, use_cache=False)
+        settings = self._settings(wanted, prompt_logprobs=_LOGPROBS)
+        with progress_while_writing("vLLM has been compiling"):
+            (result,) = self._llm.generate([_prompt(wanted)], settings, use_tqdm=False)
+        given = (result.prompt_logprobs or [])[len(path.prompt) :]
+        if len(given) != len(path.tokens) or not all(given):  # some plugins score no prompt
+            return self.force([path])[0]
+        tops = [best_of(self._top(each), _LOGPROBS) for each in given]
+        return scored(self, path, tops, WATCHED_TOKENS, _LOGPROBS)
 
     @handles_in_engine(ForceOnBusyServer)
     def force_on_busy_server(
