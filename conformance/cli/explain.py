@@ -65,4 +65,5 @@ def _has_no_module(case: "Case") -> bool:
     from conformance.results.case import Stage
     from conformance.worker.protocol.verdicts import Cause
 
-    return case.stage not in (Stage.GENERATE, Stage.COMPARE) or case.cause is Cause.SOFTWARE_DIFFERS
+    is_of_no_device = case.cause in (Cause.SOFTWARE_DIFFERS, Cause.QUALITY_LOSS)
+    return is_of_no_device or case.stage not in (Stage.GENERATE, Stage.COMPARE)

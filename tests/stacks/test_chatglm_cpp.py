@@ -68,6 +68,12 @@ def test_a_healthy_cell_passes_on_tokens(converted, model, dtype):
     assert converted.case(model=model, dtype=dtype, check="decode")["evidence"] == "tokens"
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_quality_has_the_top_tokens_and_no_kl(converted, dtype):
+    case = converted.case(model="healthy", dtype=dtype, check="quality")
+    assert (case["verdict"], case["kl"], case["top1_agreement"] > 0) == ("pass", None, True), case
+
+
 def test_an_artifact_of_another_type_is_a_fallback(converted):
     case = converted.case(model="exported", dtype="int4", check="placement")
     assert case["message"] == "The weights are Q8_0, not Q4_0."

@@ -28,11 +28,13 @@ def test_it_is_green_and_red_with_a_fault(run, tmp_path, how):
     assert made.returncode == 0, made.stdout[-3000:]
     shutil.rmtree(parent.folder)
 
-    matrix = 'checks = ["load", "placement", "decode", "generate", "chat"]\n' + model_table(files)
+    matrix = 'checks = ["load", "placement", "decode", "generate", "chat", "quality"]\n'
+    matrix += model_table(files)
     matrix += target("healthy", "torch", ["native"])
     matrix += planted_target("position_off_by_one", dtype="native")
     finished = run(matrix, "-k", "healthy or decode")
-    assert_green(finished, "decode", "generate", "chat", target="healthy")
+    assert_green(finished, "decode", "generate", "chat", "quality", target="healthy")
+    assert "name the float parent" in finished.case(check="quality")["message"]
     case = finished.case(target="position_off_by_one")
     assert (case["verdict"], case["cause"]) == ("fail", "mismatch"), case
     print(f"{how}, with the fault: {case['tolerance_used']}")

@@ -9,7 +9,7 @@ from tests.support.stack_questions import assert_explained, assert_green, target
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16", "int8", "int4"])
 def test_a_healthy_cell_is_green(run, dtype):
     finished = run("lengths = [512]\n" + MINI + target("healthy", "mlx", [dtype]))
-    weights = ["weights"] if dtype.startswith("int") else []
+    weights = ["weights", "quality"] if dtype.startswith("int") else []
     assert_green(finished, "placement", "decode", "generate", "chat", "long", "shapes", *weights)
 
 

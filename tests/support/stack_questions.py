@@ -4,10 +4,12 @@ import sys
 
 import pytest
 
+from conformance.worker.protocol.dtypes import FLOAT_DTYPES
 from tests.support.running import COMMAND, MINI, execute, planted_target, run_matrix
 
 INSIDE = ("operators", "layers")
-CHECKS = f"checks = {['load', 'placement', 'weights', 'decode', 'generate', 'chat', *INSIDE]}\n"
+_OUTSIDE = ("load", "placement", "weights", "decode", "generate", "chat", "quality")
+CHECKS = f"checks = {[*_OUTSIDE, *INSIDE]}\n"
 # fault: (the check that must see it, words of its message)
 INT4_FAULTS = {
     "layer_skipped": ("decode", "times the"),
@@ -32,6 +34,10 @@ def assert_healthy(run, dtype, target="healthy", model="mini", hides=()):
     decode = run.case(model=model, target=target, dtype=dtype, check="decode")
     assert decode["evidence"] == "logits"
     print(f"{target} {dtype}: {decode['scheme']}; decode uses {decode['tolerance_used']:.2f}")
+    if dtype not in FLOAT_DTYPES:
+        quality = run.case(**cell, check="quality")
+        assert 0 < quality["quality"]["file_kl"] < 2 * quality["kl"], quality
+        print(f"{target} {dtype} quality: {quality['tolerance_used']:.2f}; {quality['message']}")
     return decode
 
 
