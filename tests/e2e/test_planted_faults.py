@@ -64,7 +64,7 @@ FAULTS = {
     "wrong_from_hundredth_call": ({}, {"soak": ("mismatch", "generation 98")}, []),
 }
 ON_TORCH = set(CHECKS) - {"concurrent"}  # whose faults are in test_openai.py
-FORKS = {"software"}  # whose faults are in test_software.py
+OWN_FILES = {"software", "quality"}  # whose faults are in test_NAME.py
 TOP = f"checks = {list(CHECKS)}\nlengths = [512]\n"
 
 
@@ -81,7 +81,8 @@ def planted(tmp_path_factory):
 
 def test_every_check_has_a_fault():
     quantised = {check for check, _ in INT4_FAULTS.values()}
-    assert {check for _, red, _ in FAULTS.values() for check in red} | quantised == ON_TORCH - FORKS
+    planted = {check for _, red, _ in FAULTS.values() for check in red} | quantised
+    assert planted == ON_TORCH - OWN_FILES
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -126,7 +127,7 @@ def test_with_no_fault_every_check_is_green(run):
     assert healthy.not_passed() == []
     assert healthy.status == 0
     assert [case["gaps"] for case in healthy.cases if case["gaps"]] == []
-    assert {case["check"] for case in healthy.cases} == ON_TORCH - {"weights"}
+    assert {case["check"] for case in healthy.cases} == ON_TORCH - {"weights", "quality"}
     for case in healthy.select(check="decode"):
         assert 0 < case["tolerance_used"] <= 1
         assert (case["evidence"], case["stage"]) == ("logits", "compare")

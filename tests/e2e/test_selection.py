@@ -14,7 +14,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
 ABSENT = '[targets.far]\ndevice = "cuda:99"\n'
 SMALL = 'dtypes = ["fp32"]\nchecks = ["load", "placement"]\n' + MINI
 FLOAT_CELLS, QUANTISED_CELLS = 38, 18  # of each of the default matrix's four models
-CHECKS = 16  # of a float cell; a quantised one has `weights` too
+CHECKS = 16  # of a float cell; a quantised one has `weights` and `quality` too
 VLLM_CELLS = 3  # which have `concurrent` too
 
 
@@ -25,7 +25,7 @@ def collected(*arguments, folder=CHECKOUT):
 
 def test_bare_pytest_in_the_checkout_is_the_default_matrix():
     cases = collected()
-    assert len(cases) == 4 * (FLOAT_CELLS * CHECKS + QUANTISED_CELLS * (CHECKS + 1) + VLLM_CELLS)
+    assert len(cases) == 4 * (FLOAT_CELLS * CHECKS + QUANTISED_CELLS * (CHECKS + 2) + VLLM_CELLS)
     assert cases[:2] == ["test_load[smollm2-cpu-fp32]", "test_placement[smollm2-cpu-fp32]"]
 
 
