@@ -1,7 +1,9 @@
 """The GitHub workflows."""
 
 import configparser
+import re
 import shutil
+from fnmatch import fnmatch
 
 import pytest
 
@@ -58,7 +60,8 @@ def test_each_file_of_stack_tests_has_a_tox_environment():
     tox = (CHECKOUT / "tox.ini").read_text(encoding="utf-8")
     files = [file.name for file in (CHECKOUT / "tests" / "stacks").glob("test_*.py")]
     assert files
-    assert [name for name in files if f"tests/stacks/{name}" not in tox] == []
+    globs = re.findall(r"tests/stacks(?:/| -o python_files=)(test_[\w*]+\.py)", tox)
+    assert [name for name in files if not any(fnmatch(name, glob) for glob in globs)] == []
 
 
 @pytest.mark.slow
