@@ -3,12 +3,19 @@
 import re
 from collections.abc import Callable
 
+from conformance.diagnosis import server_logs
 from conformance.diagnosis.frames import Frame, before_the_traceback, frames_in
 from conformance.diagnosis.rules import Symptoms, rule_for
 from conformance.matrix.schema import Target
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
-from conformance.supervisor.errors import WorkerDied, WorkerError, WorkerRaised, WorkerRefused
+from conformance.supervisor.errors import (
+    ServerDied,
+    WorkerDied,
+    WorkerError,
+    WorkerRaised,
+    WorkerRefused,
+)
 from conformance.worker.protocol.verdicts import Blame, Cause
 
 _DOING = {
@@ -21,6 +28,12 @@ _DOING = {
 _MATCHED_CHARACTERS = 4000
 _LAST_WORDS = 1000
 _ONLY_RAISES = re.compile(r"Error$|^_?raise|^__[gs]etattr__$")  # helpers that only raise
+_ABOUT_A_SERVER = {
+    Cause.CRASH: "The server's whole log is in the run's `logs` folder. If that gives no reason, "
+    "check the kernel's log, in case the out-of-memory killer ended the server.",
+    Cause.HANG: "Check that the server listens on the port that `command` gives it, and that it "
+    "stays in the foreground. If it is only slow and silent, raise `timeout`.",
+}
 Trial = Callable[[], WorkerError | None]  # runs the same model with stock transformers on the CPU
 
 
@@ -32,6 +45,8 @@ def diagnose(
         return Outcome.does_not_apply(stage, error.message)
     if isinstance(error, WorkerRefused):
         return Outcome(Verdict.ERROR, stage, error.message, error.cause, error.blame)
+    if isinstance(error, ServerDied):
+        return _diagnose_server(error, stage, verdict, device)
     frames = frames_in(error.log)
     if isinstance(error, WorkerDied):
         return _diagnose_death(error, stage, verdict, frames)
@@ -86,6 +101,27 @@ def _diagnose_death(
     return Outcome(
         verdict, stage, message, cause, blame, death.log, advice, line_at_fault(frames, None)
     )
+
+
+def _diagnose_server(death: ServerDied, stage: Stage, verdict: Verdict, device: str) -> Outcome:
+    log = server_logs.plain(death.log)
+    lines = server_logs.telling_lines(log) if death.cause is Cause.CRASH else []
+    rules = (
+        rule_for(Symptoms(text=line[:_MATCHED_CHARACTERS], last_words=line, device=device))
+        for line in lines
+    )
+    line, rule = next((pair for pair in zip(lines, rules, strict=True) if pair[1]), ("", None))
+    message = f"{death.message} while {_DOING[stage]}."
+    if lines and stage is Stage.LOAD:  # later, the log may quote a private prompt
+        message += f" Its log says: {line or lines[0]}"
+    blame = (rule and rule.blame) or (Blame.UNKNOWN if stage is Stage.LOAD else Blame.STACK)
+    cause, advice = (
+        (rule.cause, rule.advice) if rule else (death.cause, _ABOUT_A_SERVER[death.cause])
+    )
+    location = line_at_fault(frames_in(log), None)
+    if len(lines) > 1 or (lines and not log.rstrip().endswith(lines[0])):
+        log = "\n".join([log.rstrip(), "--- the errors in the server's log ---", *lines])
+    return Outcome(verdict, stage, message, cause, blame, log, advice, location)
 
 
 def _on_stock(error: WorkerError, trial: Trial | None) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from conformance.matrix.cells import CellPlan
 from conformance.references.checkpoints import has_other_source
@@ -21,6 +21,7 @@ from conformance.worker.protocol.checkpoints import (
 )
 from conformance.worker.protocol.frames import Request
 from conformance.worker.protocol.hosts import HostReport, MeasureHost
+from conformance.worker.protocol.server_command import why_unusable
 
 _LONGEST_WAIT = 120.0
 Wanted = tuple[str | None, str | None, str, int | None]  # source, revision, `load` as JSON, layers
@@ -50,6 +51,10 @@ def look_for_models(cells: list[CellPlan]) -> ModelSurvey:
     places: dict[Environment, dict[Wanted, Users]] = {}
     for cell in {(cell.id.model, cell.id.target): cell for cell in cells}.values():
         model, reference = cell.model, cell.reference
+        if cell.target.declaration.starts_server and not cell.why_excluded("load"):
+            command = cast(list[str], cell.target.options["command"])
+            if problem := why_unusable(command, model.artifact):
+                survey.problems[cell.id.model] = problem
         if model.source is None and not model.is_wide:
             continue
         own = (model.source, model.revision, json.dumps(model.load, sort_keys=True), model.layers)

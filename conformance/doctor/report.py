@@ -1,6 +1,7 @@
 """What the doctor prints."""
 
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from conformance.doctor.estimates import Estimates
 from conformance.doctor.models import ModelSurvey, look_for_models
@@ -58,12 +59,18 @@ def _of_target(name: str, target: Target, health: Health) -> Iterator[str]:
         ("device", report.device_name or (health.is_present and "not known")),
         ("cards", cards if health.are_cards_counted else "not known"),
         ("driver", report.driver),
+        ("server", _program_of(target)),
         ("packages", None if report.missing else versions),
         *(("conflict", conflict) for conflict in health.conflicts),
         ("next", health.next_step),
     ):
         if value:
             yield f"  {label:<9}{value}"
+
+
+def _program_of(target: Target) -> str | None:
+    command = target.declaration.starts_server and cast(list[str], target.options["command"])
+    return f"{command[0]}, which a run starts for each cell" if command else None
 
 
 def _of_matrix(matrix: Matrix, present: list[CellPlan], survey: ModelSurvey) -> Iterator[str]:

@@ -54,7 +54,7 @@ def _health(target: Target) -> Health:
     try:
         with Worker(replace(environment, ranks=1)) as worker:
             health.conflicts = conflicts(**vars(worker.ask(Requirements(stack), timeout)))
-            if target.kind != "cpu" and not target.declaration.is_remote:
+            if target.kind != "cpu" and target.declaration.runs_the_model:
                 cards = worker.ask(CountCards(stack, target.cards), timeout)
                 health.cards = cards.ids if cards else []
                 health.are_cards_counted = not cards or cards.is_counted

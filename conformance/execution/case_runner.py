@@ -114,6 +114,7 @@ class CaseRunner:
             self._keep_rank_logs(plan, check)
             tries[-1].outcome = fp32.with_cause(cell, outcome)
         self._leased.clock.report()
+        self._record_server(cell)
         return row(cell, check, tries, time.monotonic() - started, self._scrubber)
 
     def close(self) -> None:
@@ -158,8 +159,15 @@ class CaseRunner:
         leased.lease_healthy_cards(plan)
         return True
 
+    def _record_server(self, cell: Cell) -> None:
+        if facts := cell.loaded.server:
+            self._events.server_described(cell.id.target, cell.id.model, facts)
+        if lines := cell.loaded.server_log.read():
+            self._events.server_log(str(cell.id), self._scrubber.text(printable(lines)))
+
     def _keep_rank_logs(self, plan: CellPlan, check: str) -> None:
-        if plan.target.cards > 1 and (worker := self._leased.worker):
+        has_ranks = plan.target.cards > 1 and not plan.target.declaration.starts_server
+        if has_ranks and (worker := self._leased.worker):
             logs = [
                 printable(self._scrubber.text(without_private_text(log, plan)))
                 for log in worker.rank_logs()

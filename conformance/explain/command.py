@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -90,6 +91,8 @@ def explain(
             earlier.unlink(missing_ok=True)
         write_explanation(folder, explanation)
         show("")
+        if server := cell.loaded.server:
+            probes[0] = replace(probes[0], versions=server.versions)
         header = ScriptHeader(plan, matrix, probes[0], found.sentences)
         scripts = {}
         if found.operators and found.operators[0].problem:

@@ -33,9 +33,10 @@ def candidates(
     }
     if plan.target.declaration.is_remote:
         values.update(_of_the_server(cell), reads_settings=False)  # its script imports json and os
-    else:
+    if plan.target.declaration.runs_the_model:
         files = service.checkpoints.of_target(plan).files
         values["folder"] = files.artifact or files.folder
+        values["placeholders"] = {"{artifact}": files.artifact or "", "{source}": files.folder}
     if wrong is None:
         yield {**values, "text": shipped.fixture("prompts")["sample"]["text"]}
         return

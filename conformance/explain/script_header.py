@@ -68,10 +68,11 @@ class ScriptHeader:
         body = template.render(values)
         variables |= {name: HIDDEN for name in self.settings.variables if name in body}
         versions = ", ".join(" ".join(pair) for pair in package_versions(probe).items())
+        versions = versions and f", with {versions}"
         remarks = [
             f"{plan.id.model} in {plan.id.dtype} on {probe.device_name or plan.target.device}"
             + (f", driver {probe.driver}" if probe.driver else "")
-            + f", with {versions}.",
+            + f"{versions}.",
             " ".join(self.sentences),
             f"Expected: {expected}. Actual: {actual}.",
         ]

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from conformance.matrix.cells import CellPlan
 from conformance.results.secrets.harmless import Place
 from conformance.results.secrets.scrubber import Scrubber
 from conformance.worker.protocol.records import Settings
+from conformance.worker.protocol.server_command import key_of, on_loopback
+
+_KEY = "OPENAI_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,11 @@ class ScriptSettings:
     def __init__(self, plan: CellPlan, scrubber: Scrubber) -> None:
         self.variables: dict[str, str] = {}  # holds the hidden values, to try the script with
         options, load = dict(plan.target.options), plan.model.load
-        if plan.target.declaration.is_remote and (key := options.pop("api_key", None)):
-            self.variables["OPENAI_API_KEY"] = str(key)
+        if plan.target.declaration.is_remote:
+            command = cast(list[str], options.get("command") or [])
+            if key := options.pop("api_key", None) or key_of(command, plan.target.env):
+                self.variables[_KEY] = str(key)
+            options["command"] = [*on_loopback(command)]
         shown = scrubber.table(options, Place.of_options(plan.target.stack))
         self.options = self._held(options, shown, "OPTION")
         self.load = self._held(load, scrubber.table(load, Place.LOAD), "LOAD")
@@ -53,6 +59,12 @@ class ScriptSettings:
                 held[name] = value
             elif isinstance(shown[name], dict):
                 held[name] = self._held(value, shown[name], variable)
+            elif isinstance(shown[name], list):
+                places = [f"{name}_{at}" for at in range(len(value))]
+                words = (dict(zip(places, each, strict=True)) for each in (value, shown[name]))
+                held[name] = list(self._held(next(words), next(words), of).values())
+            elif value == self.variables.get(_KEY):
+                held[name] = _FromVariable(_KEY, is_text=True)
             else:
                 while variable in self.variables:
                     variable += "_"

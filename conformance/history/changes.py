@@ -150,11 +150,18 @@ def version_changes(before: Origin, after: Origin) -> list[VersionChange]:
         return []
     if {SUITE} in (old.keys(), new.keys()):  # a target that never started has reported nothing
         old, new = {SUITE: old[SUITE]}, {SUITE: new[SUITE]}
+    if not (before.target.versions and after.target.versions):  # nor has a server that failed to
+        old = {name: old[name] for name in old.keys() & new.keys()}
+        new = {name: new[name] for name in new if name in old}
     return _differences(old, new)
 
 
 def setting_changes(before: Origin, after: Origin) -> list[VersionChange]:
-    return _differences(before.settings, after.settings)
+    changes = _differences(before.settings, after.settings)
+    for model, new in after.target.served.items():
+        old = before.target.served.get(model, new)
+        changes += _differences(*({f"{model}'s {k}": v for k, v in s.items()} for s in (old, new)))
+    return changes
 
 
 def setup_changes(before: Origin, after: Origin) -> list[VersionChange]:

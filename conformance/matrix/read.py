@@ -18,6 +18,7 @@ from conformance.matrix.own_stack import names_a_file
 from conformance.matrix.schema import Document, Key, table_at
 from conformance.matrix.secrets import scrubber_for
 from conformance.matrix.variables import Variables
+from conformance.worker.protocol.server_command import PLACEHOLDER
 
 # Workers start in a scratch folder, so these must not stay relative.
 PATH_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE")
@@ -139,9 +140,26 @@ def _expanded_text(text: str, key: Key, layers: MergedMatrix) -> str:
             return _absolute(text, folder) if os.path.dirname(text) else text
         case ("env", name) if name in PATH_VARIABLES:
             return absolute_entries(layers.variables.expand(text), folder)
+        case ("options", name, int(at)) if _is_a_servers_command(key, name, layers):
+            return _anchored_word(layers.variables.expand(text), folder, is_program=at == 0)
         case ("env" | "options" | "revision" | "launcher", *_):
             return layers.variables.expand(text)
     return text
+
+
+def _is_a_servers_command(key: Key, option: str | int, layers: MergedMatrix) -> bool:
+    stack = str(layers.table[str(key[0])][key[1]].get("stack"))
+    return names.key_name(str(option)) == "command" and names.folded(stack) == "openai"
+
+
+def _anchored_word(word: str, folder: Path, is_program: bool) -> str:
+    """A server starts in a scratch folder, so the files that its command names must be absolute."""
+    if os.path.isabs(word) or PLACEHOLDER.search(word) or word.startswith("-"):
+        return word
+    path = _absolute(word, folder)
+    if is_program:
+        return path if os.path.dirname(word) else word
+    return path if re.search(r"[./\\]", word) and os.path.exists(path) else word
 
 
 def _explained(error: ValidationError, layers: MergedMatrix) -> MatrixError:

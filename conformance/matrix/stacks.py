@@ -208,7 +208,14 @@ class StackDeclaration:
         """The declaration for a target with these options."""
         if not (self.is_remote and options.get("command")):
             return self
-        return replace(self, starts_server=True)
+        hidden = dict(self.cannot)
+        del hidden[Feature.PLACEMENT]  # its log may show that
+        return replace(self, starts_server=True, cannot=hidden)
+
+    @property
+    def runs_the_model(self) -> bool:
+        """Whether the suite runs the model. A server at a URL has its own files and cards."""
+        return self.starts_server or not self.is_remote
 
     @property
     def inapplicable(self) -> dict[str, str]:

@@ -49,6 +49,7 @@ class RecordingHooks:
         self._run: Run | None = None
         self.step, self.warn = progress.step, progress.warn
         self.rank_logs, self.card_time = recorder.add_rank_logs, recorder.add_card_time
+        self.server_described, self.server_log = recorder.add_server, recorder.add_server_log
 
     def planned(self, cases: list[tuple[str, str, str | None]]) -> None:
         self._plan = cases

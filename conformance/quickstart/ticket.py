@@ -48,6 +48,7 @@ def _paragraphs(run: Run, folder: Path, command: str) -> Iterator[str]:
         "device": target.device_name,
         "driver": target.driver,
         **package_versions(target),
+        **{f"server's {name}": text for name, text in target.served.get(first.model, {}).items()},
         "llm-conformance": run.header.suite_version,
     }
     yield table(["setup", ""], [[code(name), code(text)] for name, text in setup.items() if text])

@@ -22,7 +22,7 @@ from conformance.supervisor.errors import (
     WorkerRefused,
 )
 from conformance.supervisor.launching import Environment as Environment
-from conformance.supervisor.logs import of_all_ranks
+from conformance.supervisor.logs import Transcript, of_all_ranks
 from conformance.worker.protocol.frames import (
     NO_NUMPY,
     Answer,
@@ -82,6 +82,10 @@ class Worker:
 
     def log(self, suspect: int | None = None) -> str:
         return of_all_ranks(self.rank_logs(), suspect)
+
+    def transcribe(self, transcript: Transcript | None) -> None:
+        """From now on, copy the first rank's log into this."""
+        self._connection.logs[0].transcript = transcript
 
     def forget_log(self) -> None:
         for tail in self._connection.logs:

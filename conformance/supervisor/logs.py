@@ -1,9 +1,35 @@
-"""The ends of workers' logs."""
+"""What is kept of workers' logs."""
+
+import threading
 
 from conformance.results.wording.excerpts import with_short_stacks
 
 _KEPT_BYTES = 64 << 10
+_TRANSCRIBED_BYTES = 512 << 10  # between two readings
 _LINES_OF_ALL_RANKS = 36  # what a case's log has room for
+
+
+class Transcript:
+    """A log that is read as it grows. It is cut only between lines, so that it can be scrubbed."""
+
+    def __init__(self) -> None:
+        self._unread = bytearray()
+        self._lock = threading.Lock()
+
+    def add(self, chunk: bytes) -> None:
+        with self._lock:
+            self._unread += chunk
+            if len(self._unread) > _TRANSCRIBED_BYTES:
+                kept = _TRANSCRIBED_BYTES // 4
+                first, _, _ = self._unread[:kept].rpartition(b"\n")
+                _, _, last = self._unread[-kept:].partition(b"\n")
+                self._unread = first + b"\n[lines left out]\n" + last
+
+    def read(self) -> str:
+        """The lines that have come since the last reading."""
+        with self._lock:
+            lines, ending, self._unread = self._unread.rpartition(b"\n")
+        return (lines + ending).decode(errors="replace")
 
 
 class LogTail:
@@ -12,11 +38,14 @@ class LogTail:
     def __init__(self) -> None:
         self._bytes = b""
         self.written = 0
+        self.transcript: Transcript | None = None  # which gets a copy of all
 
     def add(self, chunk: bytes) -> None:
         if chunk:
             self._bytes = (self._bytes + chunk)[-_KEPT_BYTES:]
             self.written += len(chunk)
+            if transcript := self.transcript:
+                transcript.add(chunk)
 
     def clear(self) -> None:
         self._bytes = b""

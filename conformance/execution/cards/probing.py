@@ -70,7 +70,7 @@ def _report_despite_one_crash(
 
 def _report(plan: CellPlan, leased: LeasedWorker, events: RunEvents) -> ProbeReport:
     target, request = plan.target, Probe(plan.target.stack_spec)
-    if target.kind != "cpu" and not target.declaration.is_remote:
+    if target.kind != "cpu" and target.declaration.runs_the_model:
         # Describing a card may acquire it, so the cards are first counted, and one is leased.
         worker = leased.start_without_cards(plan)
         cards = worker.ask(CountCards(request.stack, target.cards), plan.timeout, events.step)

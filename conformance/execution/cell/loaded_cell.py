@@ -13,6 +13,7 @@ from conformance.results.outcome import Outcome
 from conformance.supervisor import file_transfer
 from conformance.supervisor.client import Worker
 from conformance.supervisor.errors import RanksDisagreed, WorkerDied, WorkerError
+from conformance.supervisor.logs import Transcript
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.protocol.frames import Reply, Request
 from conformance.worker.protocol.hosts import (
@@ -25,6 +26,7 @@ from conformance.worker.protocol.hosts import (
 from conformance.worker.protocol.loading import Load, LoadReport
 from conformance.worker.protocol.placement import Compilations, TakeTiming
 from conformance.worker.protocol.quantisation import DigestMatrices, SaveMatrix
+from conformance.worker.protocol.software import DescribeServer, ServerFacts
 from conformance.worker.protocol.verdicts import Blame, Cause
 
 # Requests that only fetch data. A second try does not repeat them, so they are not remembered.
@@ -42,6 +44,8 @@ class LoadedCell:
         self.earlier_cells: list[str] = []  # the cells that its worker ran before
         self.loads = 0
         self.card: str | None = None  # of the last load
+        self.server: ServerFacts | None = None  # likewise
+        self.server_log = Transcript()  # of each server that the suite has started for the cell
         self._plan = plan
         self._leased = leased
         self._trial = trial
@@ -80,9 +84,15 @@ class LoadedCell:
             self.earlier_cells = list(worker.cells)
             worker.cells.append(str(plan.id))
             worker.forget_log()
+            if plan.target.declaration.starts_server:
+                worker.transcribe(self.server_log)
             request = Load(files, plan.id.dtype, plan.target.stack_spec, plan.quantization)
             with self._leased.clock.busy(plan.id.target, is_loading=True):
-                self._report = worker.ask(request, plan.timeout)
+                self._report = worker.ask(request, plan.timeout, self._step)
+            if plan.target.declaration.is_remote:
+                self.server = worker.ask(DescribeServer(), plan.timeout)
+            if plan.has_private_prompts:  # a server may log its requests
+                worker.transcribe(None)
         except WorkerError as error:
             self._ended = self._outcome(error, Stage.LOAD, self._trial)
             raise self._ended from None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, get_type_hints
 
 from conformance.worker.protocol.records import from_plain, to_plain
-from conformance.worker.protocol.software import ProbeReport
+from conformance.worker.protocol.software import ProbeReport, ServerFacts
 
 
 class RunEvents(Protocol):
@@ -22,6 +22,10 @@ class RunEvents(Protocol):
     def served(self, digest: str, is_new: bool, computer: str) -> None: ...
 
     def rank_logs(self, case: str, logs: list[str]) -> None: ...
+
+    def server_described(self, target: str, model: str, facts: ServerFacts) -> None: ...
+
+    def server_log(self, cell: str, lines: str) -> None: ...
 
     def step(self, text: str) -> None: ...
 

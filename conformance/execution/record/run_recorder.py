@@ -32,9 +32,10 @@ from conformance.results.folder import (
 )
 from conformance.results.folder_lock import RunFolderLock
 from conformance.results.wording.phrases import some_of
+from conformance.results.wording.text import one_line
 from conformance.supervisor import environments
 from conformance.worker.protocol.records import to_plain
-from conformance.worker.protocol.software import ProbeReport
+from conformance.worker.protocol.software import ProbeReport, ServerFacts
 
 _RESERVE_BYTES = 256 << 10  # to finish on a full disk; as much again for each 1,000 cases
 
@@ -101,14 +102,37 @@ class RunRecorder:
         before = targets[target].without_secrets(scrubber := self._matrix.scrubber)
         fields = {**before.model_dump(), "absent": None, **to_plain(report)}
         fields["versions"] = report.versions or before.versions
+        has_run = any(target in digests for digests in self._model_digests.values())
+        if has_run and self._matrix.document.targets[target].declaration.is_remote:
+            fields.update(versions=before.versions, modified=before.modified)  # see `add_server`
         after = TargetRecord.model_validate(fields).without_secrets(scrubber)
         compared = comparable(after, before) if self._is_of_another_release else after
-        has_run = any(target in digests for digests in self._model_digests.values())
         if has_run and compared != before:
             self._refuse_to_mix(f"The device or the software of {target} has")
         else:
             targets[target] = after
             self._write(RunWriter.save_header)
+
+    def add_server(self, target: str, model: str, facts: ServerFacts) -> None:
+        """Record what a server says of itself. The run stops if its version or file is another."""
+        assert self.writer is not None
+        with self._writing:
+            before, clean = self.writer.header.targets[target], self._matrix.scrubber.text
+            versions = {name: one_line(clean(text)) for name, text in facts.versions.items()}
+            settings = {name: one_line(clean(text)) for name, text in facts.settings.items()}
+            # An unknown server's version is a fingerprint, which may differ between its replicas.
+            was, now_is = (each.get(facts.name) for each in (before.versions, versions))
+            is_another = facts.name != facts.UNNAMED and was and now_is and was != now_is
+            files = {each.get("file") for each in (before.served.get(model, {}), settings)}
+            if is_another or len(files - {None}) > 1:
+                self._refuse_to_mix(f"The server of {target}, or the file that it serves, has")
+            elif model not in before.served:
+                before.versions, before.modified = versions, {}
+                before.served[model] = settings
+                self._write(RunWriter.save_header)
+
+    def add_server_log(self, cell: str, lines: str) -> None:
+        self._add_log(f"{cell}.server", lines, "a")
 
     def add_sick_card(self, card: str, why: str) -> None:
         assert self.writer is not None
@@ -138,12 +162,8 @@ class RunRecorder:
                     self._write(RunWriter.save_header)
 
     def add_rank_logs(self, case: str, logs: list[str]) -> None:
-        assert self.writer is not None
-        folder = self.writer.folder / "logs"
-        with contextlib.suppress(OSError):  # the case's row already has the end of each log
-            folder.mkdir(exist_ok=True)
-            for rank, log in enumerate(logs):
-                (folder / f"{case}.rank{rank}.log").write_text(log, encoding="utf-8")
+        for rank, log in enumerate(logs):
+            self._add_log(f"{case}.rank{rank}", log, "w")
 
     def finish(self) -> Run:
         assert self.writer is not None and self._folder_lock is not None
@@ -155,6 +175,14 @@ class RunRecorder:
     def close(self) -> None:
         if self._folder_lock:
             self._folder_lock.end()
+
+    def _add_log(self, name: str, text: str, mode: str) -> None:
+        assert self.writer is not None
+        folder = self.writer.folder / "logs"
+        with contextlib.suppress(OSError):  # the case's row already has the end of each log
+            folder.mkdir(exist_ok=True)
+            with open(folder / f"{name}.log", mode, encoding="utf-8") as file:
+                file.write(text)
 
     def _resume(self, folder: Path) -> None:
         self._folder_lock = RunFolderLock(folder)

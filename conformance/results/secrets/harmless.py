@@ -3,10 +3,14 @@
 No list of secrets' names is ever whole, so a value is hidden unless it is plainly harmless.
 """
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
+
+from conformance.worker.protocol.server_command import PLACEHOLDER
 
 HIDDEN = "***"
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
@@ -26,7 +30,9 @@ SWITCHES = frozenset({
     "enabled", "disable", "disabled", "trace", "debug", "info", "warn", "warning", "error", "eager",
     "lazy", "cpu", "gpu", "cuda", "xpu", "hpu", "npu", "mps", "tpu", "half",
 })  # fmt: skip
-_DTYPE = re.compile(r"(?i)(b?f|fp|tf|b?float|u?int|[ui])(4|8|16|32|64)")
+_DTYPE = re.compile(
+    r"(?i)(b?f|fp|tf|b?float|u?int|[ui])(4|8|16|32|64)(_e\dm\d)?|i?q\d_[a-z\d]{1,3}"
+)
 _NUMBER = r"-?\d{1,7}(?:\.\d{1,6}){0,2}(?:e[-+]?\d{1,2})?"
 _NUMBERS = re.compile(rf"(?i){_NUMBER}(?:[kmgt]i?b?)?|\d{{1,3}}(?:[,-]\d{{1,3}}){{1,255}}")
 _PATH = r"(?:~|\.\.?|[A-Za-z]:)?[/\\][\w.+/\\-]*"
@@ -49,6 +55,9 @@ _SETTING_ENDING = re.compile(
     r"|method|mode|model|path|places|policy|precision|quantization|selector|size|strategy"
     r"|subfolder|type|variant|version)$"
 )
+_FLAG = re.compile(r"(--?[A-Za-z][\w.-]{0,60})(?:=(.*))?", re.S)
+_SETTING_FLAG = re.compile(r"^m$|(?:^|_)(alias|host|name|parser|scaling|template)$")
+_SHORT_FLAGS = {"hft": "hf_token"}
 
 
 class Place(Enum):
@@ -92,16 +101,53 @@ def looks_random(text: str) -> bool:
 
 def published(table: Mapping[str, Any], place: Place) -> dict[str, Any]:
     """A copy with `***` for each value that is not plainly harmless. It may be applied again."""
-    return {name: _published(name, value, place) for name, value in table.items()}
+    return {
+        name: [shown for _, _, shown in _arguments(value)]
+        if _is_a_command(name, value, place)
+        else _published(name, value, place)
+        for name, value in table.items()
+    }
 
 
 def hidden_in(table: Mapping[str, Any], place: Place) -> Iterator[tuple[str, Any]]:
     """The names and the values, at any depth, that `published` hides."""
     for name, value in table.items():
-        if isinstance(value, Mapping) and not is_secret_name(name):
+        if _is_a_command(name, value, place):
+            for (flag, text, shown), word in zip(_arguments(value), value, strict=True):
+                if shown != word:  # llama-server takes several keys as a,b
+                    yield flag, [text, *text.split(",")] if is_secret_name(flag) else text
+        elif isinstance(value, Mapping) and not is_secret_name(name):
             yield from hidden_in(value, place.inner)
         elif _published(name, value, place) != value:
             yield name, value
+
+
+def _is_a_command(name: str, value: Any, place: Place) -> bool:
+    return place is Place.OPTIONS and name.lower() == "command" and isinstance(value, list)
+
+
+def _arguments(command: list[Any]) -> Iterator[tuple[str, str, Any]]:
+    """For each word of a server's command: its flag, its value, and the word as it is published.
+
+    A value is judged like a setting that has its flag's name.
+    """
+    name = ""
+    for word in command:
+        text = str(word)
+        if (flag := _FLAG.fullmatch(text)) and not looks_random(flag[1]):
+            name = re.sub(r"[.-]", "_", flag[1].lstrip("-"))
+            name, text = _SHORT_FLAGS.get(name, name), flag[2] or ""
+        yield name, text, word if not text or _is_a_harmless_argument(name, text) else HIDDEN
+
+
+def _is_a_harmless_argument(name: str, text: str) -> bool:
+    if is_secret_name(name):
+        return bool(_published(name, text, Place.LOAD) != HIDDEN)
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(table := json.loads(text), dict):
+            return published(table, Place.LOAD) == table
+    is_known = not name or Place.LOAD.knows(name) or bool(_SETTING_FLAG.search(name))
+    return _is_harmless(PLACEHOLDER.sub("", text), is_known, is_text=True)
 
 
 def _published(name: str, value: Any, place: Place) -> Any:

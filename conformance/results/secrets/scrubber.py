@@ -28,6 +28,7 @@ _ORDINARY = re.compile(rf"{_WORD}(?:(?:_|::|\.(?:\d{{1,3}}\.)?){_WORD})*")
 _PIECE = re.compile(r"""[^\s,;&?#=:@"'{}\[\]()]+""")
 _PARAMETER = re.compile(r"""(?P<before>[?&](?P<name>[\w.-]{1,64})=)(?P<value>[^\s&#"'<>)\\]+)""")
 _AUTHORIZATION = re.compile(r"\b(?P<before>(?:Bearer|Basic) +)(?P<value>[\w.~+/-]{8,}=*)")
+_END_OF_A_KEY = re.compile(r"(?<=api_keys: )\*{4}\S+")  # as llama-server logs it
 # No part runs past the start of the next URL, which keeps the search linear.
 _URL_PASSWORD = re.compile(
     r"""(?P<before> (?: :// | https?:/ )  # one slash, once a URL has been taken for a path
@@ -75,7 +76,7 @@ def without_passwords(text: str) -> str:
         is_a_word = _ORDINARY.fullmatch(match["value"].rstrip("."))
         return match[0] if is_a_word else match["before"] + HIDDEN
 
-    text = _PARAMETER.sub(parameter, without_url_passwords(text))
+    text = _PARAMETER.sub(parameter, without_url_passwords(_END_OF_A_KEY.sub(HIDDEN, text)))
     return _AUTHORIZATION.sub(authorization, text)
 
 

@@ -17,6 +17,15 @@ def filled_in(command: list[str], values: Mapping[str, str]) -> list[str]:
     return [PLACEHOLDER.sub(lambda found: values[found[1]], word) for word in command]
 
 
+def why_unusable(command: list[str], artifact: str | None) -> str | None:
+    if artifact or not any("{artifact}" in word for word in command):
+        return None
+    return (
+        "The target's `command` has {artifact}, and this model has no `artifact`. "
+        "Add it to the model, or exclude the model from this target."
+    )
+
+
 def on_loopback(command: list[str]) -> list[str]:
     """vLLM listens on every address of its host, unless it is told not to."""
     flags = [word.partition("=")[0] for word in command]

@@ -40,6 +40,8 @@ def count_cards(stack: StackSpec, wanted: int = 1) -> Cards | None:
     if kind == "npu" and not chosen.shares_torchs_cards:  # an Intel NPU; torch's `npu` is an Ascend
         return Cards([index or "0"], None, has_canary=False)
     count = backend.card_count()
+    if chosen.has_its_model_already:
+        return _for_a_server(backend, count or 0, index, wanted)
     if kind == "hpu":
         return replace(_gaudis(1 if count is None else count, index), is_counted=count is not None)
     if count is None:
@@ -50,20 +52,42 @@ def count_cards(stack: StackSpec, wanted: int = 1) -> Cards | None:
     selected = re.search(r":(\d+)$", os.environ.get("ONEAPI_DEVICE_SELECTOR", ""))
     if selected and kind == "xpu":
         return Cards([selected[1]], None, has_canary)
-    masks = _MASKS.get(kind, ("",))
-    mask = next((name for name in masks if os.environ.get(name)), masks[-1])
-    listed = _listed(mask)
+    listed = _listed(mask := _mask(kind))
     ids = listed if len(listed) >= max(count, 1) else [str(number) for number in range(count)]
     if index or count < 2:
         at = int(index or 0)
         return Cards([ids[at] if at < len(ids) else str(at)], None, has_canary)
     if not mask:  # nothing can hide a card, so a worker's ranks take the first ones
         return Cards(ids[:wanted], None, has_canary and wanted == 1)
-    # Use cards of one make only, or a result would depend on which card was free.
-    names = [_name(backend, at) for at in range(count)]
+    return Cards(_of_one_make(backend, ids[:count]), mask, has_canary)
+
+
+def _for_a_server(backend: Backend, count: int, index: str, wanted: int) -> Cards:
+    """A server needs no torch, so a torch that finds no card proves nothing.
+
+    There is no canary, since the worker must leave the card to the server.
+    """
+    if backend.kind == "hpu":
+        return replace(_gaudis(count or wanted, index), has_canary=False, is_counted=bool(count))
+    listed = _listed(mask := _mask(backend.kind))
+    ids = listed or [str(number) for number in range(count or int(index or 0) + wanted)]
+    if index:
+        ids = ids[int(index) : int(index) + 1]
+    elif count > 1:
+        ids = _of_one_make(backend, ids[:count])
+    return Cards(ids if mask else ids[:wanted], mask or None, False, bool(count or listed))
+
+
+def _mask(kind: str) -> str:
+    masks = _MASKS.get(kind, ("",))
+    return next((name for name in masks if os.environ.get(name)), masks[-1])
+
+
+def _of_one_make(backend: Backend, ids: list[str]) -> list[str]:
+    """Or a result would depend on which card was free."""
+    names = [_name(backend, at) for at in range(len(ids))]
     make = next(filter(None, names), None)
-    alike = [each for each, name in zip(ids, names) if name in (make, None)]
-    return Cards(alike, mask, has_canary)
+    return [each for each, name in zip(ids, names) if name in (make, None)]
 
 
 def _listed(variable: str) -> list[str]:

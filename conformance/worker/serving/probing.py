@@ -10,16 +10,19 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from .. import vendors
 from ..protocol.frames import Refusal, lacking
-from ..protocol.handlers import handles
+from ..protocol.handlers import handles, handles_with_model
 from ..protocol.software import (
     DescribeEnvironment,
+    DescribeServer,
     Packages,
     Probe,
     ProbeReport,
     Requirements,
+    ServerFacts,
     Software,
 )
 from ..protocol.stacks import DEVICE_KINDS, StackSpec
@@ -53,6 +56,8 @@ def probe(stack: StackSpec) -> ProbeReport:
             raise Refusal(f"With {', '.join(stack.imports)} imported, {absent}: correct `device`.")
         missing = chosen.missing_package()
         return ProbeReport(versions, absent, missing=missing, is_kind_unknown=is_unknown)
+    if (own := chosen.own_versions()) is not None:
+        return ProbeReport(own, None, chosen.device_name(), chosen.driver())
     packages = described([*sorted(versions.keys() - {"python"}), "tokenizers", *start_up_hooks()])
     modified = {
         name: f"{code.modified} (contents {code.digest[:8]})"
@@ -60,6 +65,11 @@ def probe(stack: StackSpec) -> ProbeReport:
         if code.modified
     }
     return ProbeReport(versions, None, chosen.device_name(), chosen.driver(), modified)
+
+
+@handles_with_model(DescribeServer)
+def describe_server(loaded: Any) -> ServerFacts:
+    return loaded.stack.facts()
 
 
 @handles(Requirements)

@@ -101,6 +101,10 @@ class Stack:
     def why_absent(self) -> str | None:
         return None if self.kind == "cpu" else self.backend.why_absent()
 
+    def own_versions(self) -> dict[str, str] | None:
+        """In place of this Python's packages, for a stack whose model runs in another program."""
+        return None
+
     def card_count(self) -> int | None:
         return self.backend.card_count()
 

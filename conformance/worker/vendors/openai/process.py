@@ -11,12 +11,12 @@ import subprocess
 import tempfile
 import threading
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
 from ...protocol import channel, guard
 from ...protocol.checkpoints import ModelFiles
-from ...protocol.frames import Refusal, ServerGone, in_words
-from ...protocol.server_command import LOOPBACK, filled_in, on_loopback
+from ...protocol.frames import Inapplicable, Refusal, ServerGone, in_words
+from ...protocol.server_command import LOOPBACK, filled_in, on_loopback, why_unusable
 from ...protocol.verdicts import Cause
 from ..vllm.warm_up import bytes_written, progress_while_writing
 from . import ports
@@ -24,18 +24,25 @@ from . import ports
 _STARTS = 3  # a stranger may take the port while the server loads
 _PAUSE = 0.05
 _SECONDS_TO_END = 10  # vLLM answers with errors for a while after its engine has died
+_DEFAULTS = {"LLAMA_LOG_VERBOSITY": "4"}  # below that, the log shows neither device nor dtype
 _VARIABLES = {"PYTHONUNBUFFERED": "1", "LLAMA_ARG_HOST": LOOPBACK}
+
+
+def found_program(program: str) -> str:
+    if found := shutil.which(program):
+        return found
+    raise Refusal(
+        f"The server cannot be started: there is no program {program}. Install it, add its folder "
+        "to PATH in the target's `env`, or write its full path in `command`."
+    )
 
 
 class ServerProcess:
     """Starts a server, waits until it answers, and copies its log into the worker's."""
 
     def __init__(self, command: list[str], files: ModelFiles) -> None:
-        if not files.artifact and any("{artifact}" in word for word in command):
-            raise Refusal(
-                "The target's `command` has {artifact}, and this model has no `artifact`. "
-                "Add it to the model, or exclude the model from this target."
-            )
+        if problem := why_unusable(command, files.artifact):
+            raise Refusal(problem)
         self._values = {"artifact": files.artifact or "", "source": files.folder}
         self._command = on_loopback(command)
         descriptor, self._log = tempfile.mkstemp(".log", "server-", os.getcwd())
@@ -43,6 +50,7 @@ class ServerProcess:
         self._copied, self._copying = 0, threading.Lock()
         self._watching = contextlib.ExitStack()
         self._process: subprocess.Popen[bytes]
+        self._well_until = 0  # errors in the log before this byte did not end the server
         self.port = 0
 
     @property
@@ -66,20 +74,39 @@ class ServerProcess:
             "container or on another host, use `launcher`."
         )
 
-    def log(self) -> str:
-        return Path(self._log).read_text(encoding="utf-8", errors="replace")
+    def log(self, start: int = 0) -> str:
+        with open(self._log, "rb") as log:
+            log.seek(start)
+            return log.read().decode(errors="replace")
 
-    def require_running(self, has_failed: bool = False) -> None:
-        """Raises if the server has ended. One that failed a request may be about to."""
-        if has_failed and self._process.poll() is None:
-            channel.progress("")
-            patience = min(_SECONDS_TO_END, channel.timeout / 3)
-            if self._status("/health", patience) in (None, 500, 503):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(patience)
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[None]:
+        """Raises ServerGone if the server ends, whatever the block makes of that."""
+        self._require_running()
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, (Inapplicable, TimeoutError)):
+                self._await_its_end()
+            self._require_running()
+            raise
+        self._require_running()
+        self._well_until = self._copied
+
+    def _await_its_end(self) -> None:
+        """A server that has failed a request may be about to end."""
+        channel.progress("")
+        patience = min(_SECONDS_TO_END, channel.timeout / 3)
+        if self._status("/health", patience) in (None, 500, 503):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience)
+
+    def _require_running(self) -> None:
+        status = self._process.poll()
         self._copy_log()
-        if (status := self._process.poll()) is not None:
-            raise ServerGone(f"The server {guard.describe(status)}", self.log(), Cause.CRASH)
+        if status is not None:
+            ending = f"The server {guard.describe(status)}"
+            raise ServerGone(ending, self.log(self._well_until), Cause.CRASH)
 
     def stop(self) -> None:
         family = ports.family_of(self._process.pid) if self._process.poll() is None else []
@@ -93,11 +120,7 @@ class ServerProcess:
 
     def _spawn(self) -> None:
         program, *arguments = filled_in(self._command, {**self._values, "port": str(self.port)})
-        if not (found := shutil.which(program)):  # Windows would not search the PATH first
-            raise Refusal(
-                f"The server cannot be started: there is no program {program}. Install it, add its "
-                "folder to PATH in the target's `env`, or write its full path in `command`."
-            )
+        found = found_program(program)
         guard.start_understudy()
         try:
             with open(self._log, "ab") as log:
@@ -106,7 +129,7 @@ class ServerProcess:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env={**os.environ, **_VARIABLES},
+                    env={**_DEFAULTS, **os.environ, **_VARIABLES},
                 )
         except OSError as error:
             raise Refusal(
@@ -130,7 +153,7 @@ class ServerProcess:
                     elif ports.is_open(self.port):  # or it was ours, and has just ended
                         return False
                 if has_ended:
-                    self.require_running()
+                    self._require_running()
                 if silence() > 0.8 * channel.timeout:  # before the supervisor blames the worker
                     message = f"The server got no further for {in_words(silence())}"
                     raise ServerGone(message, self.log(), Cause.HANG)
@@ -138,13 +161,13 @@ class ServerProcess:
 
     def _status(self, route: str, seconds: float) -> int | None:
         connection = http.client.HTTPConnection(LOOPBACK, self.port, timeout=seconds)
-        with (
-            contextlib.suppress(OSError, http.client.HTTPException),
-            contextlib.closing(connection),
-        ):
+        try:
             connection.request("GET", route)
             return connection.getresponse().status
-        return None
+        except (OSError, http.client.HTTPException):
+            return None
+        finally:
+            connection.close()
 
     def _copy_log(self) -> None:
         with self._copying, open(self._log, "rb") as log:

@@ -1,0 +1,68 @@
+"""Ask a server what it is: its version, the file that it serves, and its settings."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ...protocol.frames import Refusal
+from ...protocol.records import Settings
+from ...protocol.software import ServerFacts
+from ..engines.http import Client, RequestRejected, ServerError
+
+_LONGEST = 200
+
+
+def facts_of(client: Client, model: str | None, may_generate: bool) -> ServerFacts:
+    """Only named fields are read, since a server's report of itself may hold its key."""
+    listed = _inside(_answer(client, "/models"), "data")
+    models = [each for each in listed if isinstance(each, dict)] if type(listed) is list else []
+    entry = next((each for each in models if model in (None, each.get("id"))), {})
+    root, owner = client.above("/v1"), entry.get("owned_by")
+    if owner == "llamacpp":
+        props = _answer(root, "/props")
+        return _facts(
+            "llama-server",
+            props.get("build_info"),
+            file=props.get("model_path"),
+            context=_inside(props, "default_generation_settings", "n_ctx"),
+            slots=props.get("total_slots"),
+        )
+    if owner in ("vllm", "sglang"):
+        version = _answer(root, "/version" if owner == "vllm" else "/get_server_info").get(
+            "version"
+        )
+        return _facts(owner, version, file=entry.get("root"), context=entry.get("max_model_len"))
+    if not may_generate:
+        return ServerFacts(ServerFacts.UNNAMED)
+    name = model or entry.get("id")
+    request = {"model": name, "prompt": "Hello", "max_tokens": 1, "temperature": 0}
+    version = _answer(client, "/completions", request).get("system_fingerprint")
+    if version == "fp_ollama":
+        return _facts("ollama", _answer(root, "/api/version").get("version"), model=name)
+    return _facts(ServerFacts.UNNAMED, version, model=name)
+
+
+def _facts(name: str, version: Any, file: Any = None, **settings: Any) -> ServerFacts:
+    if isinstance(file, str):  # its folder may be a new one in each run
+        file = re.sub(r"^(?:[A-Za-z]:)?[/\\](?:.*[/\\](?=.))?", "", file)
+    told = {key: _text(value) for key, value in {"file": file, **settings}.items()}
+    return ServerFacts(name, _text(version), {key: text for key, text in told.items() if text})
+
+
+def _text(value: Any) -> str:
+    return str(value) if isinstance(value, (str, int)) and len(str(value)) <= _LONGEST else ""
+
+
+def _inside(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _answer(client: Client, route: str, body: Settings | None = None) -> Settings:
+    """Empty if the server does not tell. Whether it works is for the checks to say."""
+    try:
+        return client.ask(route, body)
+    except (Refusal, RequestRejected, ServerError, TimeoutError):
+        return {}

@@ -1,0 +1,96 @@
+"""`options.command` in a matrix: its mistakes, its paths, its placeholders and its secrets."""
+
+import json
+
+import pytest
+
+from conformance.matrix.layers import MatrixError
+from conformance.matrix.read import read_matrix
+from conformance.results.secrets.harmless import Place, published
+from conformance.worker.protocol.server_command import filled_in, key_of, on_loopback
+
+PORT = ["--port", "{port}"]
+
+
+def read(folder, command, more="", **environment):
+    (folder / "m.toml").write_text(
+        '[models.m]\narchitecture = "llama"\n[targets.t]\ndevice = "cuda"\nstack = "openai"\n'
+        + (f"options.command = {json.dumps(command)}\n" if command is not None else "")
+        + more
+    )
+    return read_matrix("m.toml", folder, environment)
+
+
+@pytest.mark.parametrize(
+    ("command", "more", "words"),
+    [
+        (None, "", "give either `url`"),
+        ([], "", "give either `url`"),
+        (["s", *PORT], 'options.url = "http://localhost:1/v1"', "give either `url`"),
+        (["s", "--port", 8080], "", 'add "--port", "{port}"'),
+        ("s --port {port}", "", "must be a list of words"),
+        (None, 'options.url = "http://localhost:1/v1"\ncards = 2', "remove `cards`"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, command, more, words):
+    with pytest.raises(MatrixError) as error:
+        read(tmp_path, command, more)
+    assert words in str(error.value)
+
+
+def test_files_count_from_the_matrix(tmp_path):
+    for name in ("chat.jinja", "serve"):
+        (tmp_path / name).touch()
+    matrix = read(tmp_path, ["bin/s", "serve", "chat.jinja", "org/model", "-c", 512, *PORT])
+    command = matrix.document.targets["t"].options["command"]
+    anchored = [str(tmp_path / "bin/s"), "serve", str(tmp_path / "chat.jinja")]
+    assert command == [*anchored, "org/model", "-c", "512", *PORT]
+
+
+def test_only_the_three_placeholders_are_filled_in():
+    command = ["--port={port}", '{"model": "{source}", "n": {}}', "{artifact}", "{other}"]
+    values = {"port": "1", "source": "/s", "artifact": r"C:\{port}"}
+    expected = ["--port=1", '{"model": "/s", "n": {}}', r"C:\{port}", "{other}"]
+    assert filled_in(command, values) == expected
+
+
+def test_vllm_is_kept_on_loopback():
+    for start in (["/env/bin/vllm", "serve"], ["python", "-m", "vllm.entrypoints.cli.main"]):
+        assert on_loopback([*start, *PORT]) == [*start, "--host", "127.0.0.1", *PORT]
+    for command in (["vllm", "--host=::1", *PORT], ["other", *PORT]):
+        assert on_loopback(command) == command
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--api-key", "sesame"],
+        ["--api-key=sesame"],
+        ["--api-key", "sesame,barley"],
+        ["--api-key", "sesame", "barley"],
+        ["--api-key", "${MY_WORD}"],
+        ["-c", "exec server --api-key 'sesame'"],
+    ],
+)
+def test_a_key_is_used_and_hidden(tmp_path, words):
+    matrix = read(tmp_path, ["llama-server", *words, *PORT], MY_WORD="sesame")
+    assert key_of(matrix.document.targets["t"].options["command"], {}) == "sesame"
+    shown = matrix.scrubber.table(matrix.as_written["targets"]["t"]["options"], Place.OPTIONS)
+    log = matrix.scrubber.text("llama-server got 'sesame'; api_keys: ****same")
+    assert log == "llama-server got '***'; api_keys: ***"
+    assert "sesame" not in str(shown) and "barley" not in str(shown)
+    assert shown["command"][-2:] == PORT
+    assert published(shown, Place.OPTIONS) == shown
+
+
+def test_a_key_may_come_from_the_servers_own_variable():
+    assert key_of(["vllm"], {"VLLM_API_KEY": "sesame"}) == "sesame"
+    assert key_of(["s", "--api-key-file", "keys"], {}) is None
+
+
+def test_only_harmless_arguments_are_published():
+    plain = ["vllm", "serve", "{source}", "--host", "127.0.0.1", "-ctk", "q8_0", "--max-len=512"]
+    plain += ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}', *PORT]
+    assert published({"command": plain}, Place.OPTIONS) == {"command": plain}
+    for pair in (["-hft", "1234"], ["--login", "hunter2"], ["--config", '{"password": "a"}']):
+        assert published({"command": ["s", *pair]}, Place.OPTIONS)["command"][2] == "***"
