@@ -87,7 +87,7 @@ def _of_folder(engine: Engine, files: ModelFiles) -> ServedFile:
 def _as_declared(engine: Engine, scheme: Scheme) -> Scheme:
     """A file does not say how it is computed, so the engine or [quantizations] may."""
     wanted = engine.stack.wanted
-    compute = engine.computes_in if engine.stack.reports_placement else wanted.get("compute")
+    compute = wanted.get("compute") if engine.stack.has_its_model_already else engine.computes_in
     return replace(
         scheme,
         activations=None if wanted.get("activations") == "none" else scheme.activations,
