@@ -31,6 +31,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError(_cannot_write(error, options.out)) from None
     print(f"Dashboard: {index.absolute()}")
     print(f"Support matrix: {index.with_name('support.md').absolute()}, and support.csv beside it")
+    print(f"Feature table: {index.with_name('features.md').absolute()}")
     return 0
 
 

@@ -9,12 +9,18 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from conformance.exports import features
 from conformance.exports.support import CSV_HEAD, MARKDOWN_MARK
 from conformance.results.files import write_atomically, write_together
 
 MANIFEST = ".llm-conformance-files.json"  # the digest of each file that we wrote, by its address
 _SUBFOLDERS = ("devices", "targets", "nights", "cases", "badges", "scripts")
 _TOP_PAGES = ("index.html", "failures.html")
+_FIRST_LINES = {
+    "support.md": MARKDOWN_MARK,
+    "support.csv": ",".join(CSV_HEAD),
+    "features.md": features.MARKDOWN_MARK,
+}
 # Markers of a page that we wrote; pages of release 0.1.0 have only the second.
 _OUR_MARKERS = (
     b'<meta name="generator" content="llm-conformance">',
@@ -32,7 +38,7 @@ def refuse_foreign_site(folder: Path) -> None:
     foreign = [
         file for file in foreign if file.name.lower() in _TOP_PAGES or len(foreign) == len(pages)
     ]
-    for name, start in (("support.md", MARKDOWN_MARK), ("support.csv", ",".join(CSV_HEAD))):
+    for name, start in _FIRST_LINES.items():
         text = (folder / name).read_bytes() if (folder / name).is_file() else b""
         if text and start.encode() not in text.partition(b"\n")[0]:
             foreign.append(folder / name)

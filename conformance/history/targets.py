@@ -14,6 +14,7 @@ from conformance.history.past import PastNight
 from conformance.history.standing import LastResults, Scopes, Standing
 from conformance.history.tally import Tally
 from conformance.results.case import Case, Verdict
+from conformance.results.features import blamed, plain_target
 from conformance.results.folder import Run
 from conformance.results.grid import Grid
 from conformance.results.scope import Scope
@@ -244,9 +245,12 @@ def fold(runs: Iterable[Run], counts: Callable[[TargetRun], bool] = lambda _: Tr
                 targets[target_run.lab, target_run.name] = TargetHistory(target_run)
             targets[target_run.lab, target_run.name].add(target_run)
 
-    devices: dict[tuple[str, str], Device] = {}
     for target in targets.values():
         target.close()
+    devices: dict[tuple[str, str], Device] = {}
+    for target in targets.values():
+        if feature := target.origin.target.feature:
+            _blame_feature(target, targets.get((target.lab, plain_target(target.name, feature))))
         for matrix, scopes in matrices.get(target.lab, {}).items():
             target.scopes[matrix] = scopes.get(target.name, Scope())
         target.is_late = _is_late(target, latest_by_lab)
@@ -256,6 +260,16 @@ def fold(runs: Iterable[Run], counts: Callable[[TargetRun], bool] = lambda _: Tr
         devices.setdefault((target.lab, kind), Device(target.lab, kind, [])).targets.append(target)
     ordered = sorted(devices.values(), key=lambda d: (-d.tally.red, not d.tally.tested, d.stem))
     return History(ordered, count, max(latest_by_lab.values(), default=None), problems)
+
+
+def _blame_feature(target: TargetHistory, plain: TargetHistory | None) -> None:
+    """The plain cell may be in another shard of the night, which must have the same versions."""
+    night = target.night
+    for key, case in night.cases.items():
+        if plain and (its := plain.night.origins.get(key)):
+            own = night.origins[key]
+            if abs(own.started - its.started) < NIGHT and own.versions == its.versions:
+                night.cases[key] = blamed(case, plain.night.cases[key])
 
 
 def _is_late(target: TargetHistory, latest_by_lab: dict[str, datetime]) -> bool:

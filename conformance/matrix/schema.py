@@ -18,6 +18,14 @@ from pydantic import (
 
 from conformance.catalogue import default_checks
 from conformance.matrix import names
+from conformance.matrix.features import (
+    Change,
+    FeatureName,
+    FeatureNames,
+    Proof,
+    ServerName,
+    ServingFeature,
+)
 from conformance.matrix.own_stack import names_a_file, read_own_stack
 from conformance.matrix.stacks import OWN, OWN_STACK_DECLARATION, STACKS, StackDeclaration
 from conformance.matrix.values import (
@@ -165,6 +173,8 @@ class Target(Table):
     dtypes: Dtypes | None = None
     timeout: Seconds | None = None
     reference: Reference = Reference()
+    features: FeatureNames = []
+    server: ServerName | None = None  # whose shipped features apply, if the command does not show
 
     @property
     def kind(self) -> str:
@@ -173,6 +183,11 @@ class Target(Table):
     @property
     def declaration(self) -> StackDeclaration:
         return STACKS.get(self.stack, OWN_STACK_DECLARATION).given(self.options)
+
+    @property
+    def feature_name(self) -> str | None:
+        """Of the feature that is on, in a `Variant`."""
+        return None
 
     @property
     def ranks(self) -> int:
@@ -277,6 +292,22 @@ class Target(Table):
         return self
 
 
+class Variant(Target):
+    """A target with one of its features on. No matrix holds such a table: `features` makes it."""
+
+    plain: str  # the name of the target without the feature
+    name: str  # of the feature
+    feature: ServingFeature
+
+    @property
+    def feature_name(self) -> str:
+        return self.name
+
+    @property
+    def quantized_cache(self) -> str | None:
+        return self.feature.kv_cache or super().quantized_cache
+
+
 class Quantization(Table):
     """A `[quantizations.NAME]` table. A key that is left out takes the stack's default."""
 
@@ -369,6 +400,7 @@ class Document(Table):
     models: dict[Name, Model] = Field(min_length=1)
     targets: dict[Name, Target] = Field(min_length=1)
     quantizations: dict[Annotated[Name, AfterValidator(_free_name)], Quantization] = {}
+    features: dict[FeatureName, ServingFeature] = {}
     exclude: list[Exclude] = []
     known: list[Known] = []
 
@@ -397,4 +429,10 @@ def table_at(key: Key) -> type[Table] | None:
             return Known
         case ("quantizations", _):
             return Quantization
+        case ("features", _):
+            return ServingFeature
+        case ("features", _, "off"):
+            return Change
+        case ("features", _, "proof"):
+            return Proof
     return None

@@ -13,7 +13,7 @@ import pytest
 from conformance.catalogue import CHECKS, CHECKS_FOLDER, MARKER, marked, name_in
 from conformance.execution.record.unfinished import Wanted
 from conformance.matrix import names
-from conformance.matrix.cells import Matrix
+from conformance.matrix.cells import CellPlan, Matrix
 from conformance.matrix.stacks import OWN, STACKS
 
 FIXTURE = "conformance_cell"
@@ -40,12 +40,14 @@ class CollectionHooks:
         self._matrix = matrix
         self._wanted = wanted
         self._tests: dict[str, str] = {}  # by check
-        kinds = [target.kind for target in matrix.document.targets.values()]
+        targets = matrix.document.targets.values()
+        kinds = [target.kind for target in targets]
         for what, markers in (
             ("device", dict.fromkeys([*names.DEVICE_KINDS, *kinds])),
             ("stack", [*STACKS, OWN]),
             ("dtype", [*names.DTYPES, *matrix.document.quantizations]),
             ("check", CHECKS),
+            ("feature", dict.fromkeys(name for target in targets for name in target.features)),
         ):
             for marker in markers:
                 config.addinivalue_line("markers", f"{marker}: the cases of this {what}")
@@ -88,11 +90,7 @@ class CollectionHooks:
             if check not in CHECKS:
                 metafunc.config.addinivalue_line("markers", f"{check}: the cases of this check")
             cells = [
-                pytest.param(
-                    name,
-                    id=name,
-                    marks=_markers(cell.target.kind, cell.target.stack_name, cell.id.dtype, check),
-                )
+                pytest.param(name, id=name, marks=_markers(*_marker_names(cell), check))
                 for name, cell in self._matrix.cells.items()
                 if cell.has_case(check)
             ]
@@ -138,6 +136,11 @@ def _is_taken(check: str, file: Path) -> bool:
     """Whether a lab's check has the name of a shipped check or of another marker."""
     is_ours = check in CHECKS or check in names.DEVICE_KINDS or check in names.MARKERS_TAKEN
     return is_ours and file.parent != CHECKS_FOLDER
+
+
+def _marker_names(cell: CellPlan) -> list[str]:
+    target = cell.target
+    return [*filter(None, (target.kind, target.stack_name, cell.id.dtype, target.feature_name))]
 
 
 @cache

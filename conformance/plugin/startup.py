@@ -17,6 +17,7 @@ from conformance.matrix import names
 from conformance.matrix.cells import Matrix
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
+from conformance.matrix.schema import Variant
 from conformance.plugin.cases import CollectionHooks
 from conformance.plugin.exports import Exports
 from conformance.plugin.markers import MarkerSpelling
@@ -119,4 +120,5 @@ def _required_targets(matrix: Matrix, wanted: list[str]) -> set[str]:
         optional = matrix.shipped_vendor_targets  # these are required only by their own names
         chosen = {name for name in matching if name.lower() == word or name not in optional}
         required |= chosen or matching
-    return required
+    variants = {name: each for name, each in targets.items() if isinstance(each, Variant)}
+    return required | {name for name, each in variants.items() if each.plain in required}

@@ -14,6 +14,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from conformance import __version__
 from conformance.results.case import Case, CaseId, Verdict
 from conformance.results.earlier_runs import StoredSecrets
+from conformance.results.features import blamed, plain_identity
 from conformance.results.files import write_atomically
 from conformance.results.scope import Scope
 from conformance.results.secrets.harmless import Place
@@ -40,6 +41,7 @@ class TargetRecord(BaseModel):
     approximations: list[str] = []
     accepted_fallbacks: list[str] = []
     imports: list[str] = []
+    feature: str | None = None  # which is on, in a target such as `llama+speculation`
     absent: str | None = None
     device_name: str | None = None
     driver: str | None = None
@@ -217,6 +219,8 @@ def read_run(folder: Path) -> Run:
                 cases[case.identity] = case
             except ValidationError:
                 problems.append(f"{path}, line {number}: not a whole case, so it was left out.")
+    for case in [case for case in cases.values() if case.feature]:
+        cases[case.identity] = blamed(case, cases.get(plain_identity(case)))
     return Run(header, list(cases.values()), problems)
 
 

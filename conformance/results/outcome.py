@@ -20,6 +20,7 @@ class Outcome(Exception):
     location: str | None = None
     reason: str | None = None  # why a case was skipped, as a phrase that fits into a sentence
     raised: str | None = None  # the name of the exception's type, if one was raised
+    proof: str | None = None  # of a feature's pass: what the engine reported of it
 
     @classmethod
     def does_not_apply(cls, stage: Stage, reason: str) -> "Outcome":

@@ -32,6 +32,7 @@ def new_header(matrix: Matrix, planned: list[CaseId], inputs: dict[str, str]) ->
             approximations=document.targets[name].approximations,
             accepted_fallbacks=document.targets[name].accepted_fallbacks,
             imports=document.targets[name].imports,
+            feature=document.targets[name].feature_name,
         )
     header = Header(
         suite_version=__version__,

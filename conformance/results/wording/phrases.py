@@ -18,6 +18,8 @@ BLAMES: dict[str | None, str] = {
 
 
 def blame_in_words(case: Case) -> str:
+    if case.blame == Blame.FEATURE:
+        return f"{case.blame}: {case.feature}, since the target does not fail so without it"
     meaning = BLAMES.get(case.blame)
     return f"{case.blame}: {meaning}" if meaning else str(case.blame or "")
 
