@@ -23,6 +23,7 @@ from conformance.dashboard.inside import bar_length, inside_of, operator_rows
 from conformance.dashboard.plots import step_plot
 from conformance.dashboard.site_folder import refuse_foreign_site, replace_site
 from conformance.dashboard.trends import kl_trend, speed_rows
+from conformance.exports.features import FeatureTable
 from conformance.exports.support import SupportMatrix, kind_of, one_opinion
 from conformance.history.changes import changed_reference, setup_changes
 from conformance.history.nights import Origin
@@ -53,14 +54,16 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
     for problem in explanations.problems:
         print(f"WARNING: {one_line(problem)}", file=sys.stderr)
     history.problems += explanations.problems
-    support = SupportMatrix(history)
+    support, features = SupportMatrix(history), FeatureTable(history)
+    overview = {"findings": everything, "support": support, "features": features}
     pages = chain(
         _target_pages(history, stale),
         _night_pages(history),
         _failure_pages(everything, explanations),
-        [("index.html", "index.html", {"findings": everything, "support": support})],
+        [("index.html", "index.html", overview)],
     )
     exports = {"support.md": support.as_markdown(), "support.csv": support.as_csv()}
+    exports["features.md"] = features.as_markdown()
     texts = chain(exports.items(), _drawn(pages, history))
     files = ((address, text.encode()) for address, text in texts)
     replace_site(folder, chain(explanations.scripts.items(), files))

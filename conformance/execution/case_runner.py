@@ -10,6 +10,7 @@ from conformance.execution.cards.leased_worker import LeasedWorker
 from conformance.execution.cards.probing import TargetState, probe
 from conformance.execution.cell import fp32
 from conformance.execution.cell.cell import Cell, CheckState
+from conformance.execution.cell.feature_proof import WatchedCell, held_to_proof, lacking_feature
 from conformance.execution.cell.loaded_cell import LoadedCell
 from conformance.execution.record.events import RunEvents
 from conformance.execution.record.privacy import without_private_text
@@ -53,7 +54,8 @@ class CaseRunner:
             return previous
         if previous is not None:
             self._leased.reuse_or_close(previous.plan, plan)
-        loaded = LoadedCell(plan, self._leased, partial(self._trial, plan))
+        kind = WatchedCell if plan.target.feature_name else LoadedCell
+        loaded = kind(plan, self._leased, partial(self._trial, plan))
         self._cell = Cell(plan, reference_kinds, self._service, loaded)
         self._has_changed_cards = False
         return self._cell
@@ -66,6 +68,8 @@ class CaseRunner:
             if rules == 1 and check in plan.target.declaration.inapplicable:
                 return Outcome.does_not_apply(Stage.PROBE, reason)
             return Outcome(Verdict.SKIP, Stage.PROBE, f"Excluded by the matrix: {reason}")
+        if lacking := lacking_feature(plan):
+            return lacking
         if (name := plan.id.target) not in self._obstacles:
             found = self._shared.once(
                 f"target {name}",
@@ -127,7 +131,7 @@ class CaseRunner:
             ask()
 
         cell.references.served.clear()
-        outcome = outcome_of(cell, with_references)
+        outcome = held_to_proof(cell.loaded, partial(outcome_of, cell, with_references))
         card, after = self._leased.card(cell.plan), cell.loaded.earlier_cells
         return TriedCheck(outcome, cell.state, card, after)
 

@@ -53,6 +53,8 @@ def row(
         attempts=attempts if len(attempts) > 1 else [],
         scheme=str(cell.references.scheme) if cell.references.scheme else None,
         compilations=state.compilations,
+        feature=cell.plan.target.feature_name,
+        proof=outcome.proof,
         speed=state.timing,
         model_digest=cell.model_digest,
         reference_digest=state.reference_digest,

@@ -9,7 +9,16 @@ from conformance.catalogue import CHECKS, Feature
 from conformance.matrix import names
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.prompts import Prompt, read_prompts
-from conformance.matrix.schema import Document, Exclude, Known, Model, Reference, Rule, Target
+from conformance.matrix.schema import (
+    Document,
+    Exclude,
+    Known,
+    Model,
+    Reference,
+    Rule,
+    Target,
+    Variant,
+)
 from conformance.results.case import CellId
 from conformance.results.secrets.scrubber import Scrubber
 from conformance.worker.protocol.dtypes import Approximation
@@ -60,8 +69,12 @@ class CellPlan:
         return any(prompt.private for prompt in self.prompts)
 
     def has_case(self, check: str) -> bool:
+        if isinstance(self.target, Variant) and check not in (self.target.feature.checks or ()):
+            return False
         if check not in CHECKS:
             return True
+        if CHECKS[check].features_only and not self.target.features:
+            return False
         if CHECKS[check].engines_only:
             return self.target.declaration.is_engine
         if CHECKS[check].servers_only:
@@ -115,6 +128,8 @@ def expand_cells(document: Document, file: Path, memory_limit: int | None) -> di
     cells: dict[str, CellPlan] = {}
     taken: dict[str, CellId] = {}
     for target_name, target in document.targets.items():
+        # What cannot run on a target cannot run with its features either.
+        plain = target.plain if isinstance(target, Variant) else target_name
         inapplicable = [
             Exclude(check=[c], reason=why) for c, why in target.declaration.inapplicable.items()
         ]
@@ -123,7 +138,7 @@ def expand_cells(document: Document, file: Path, memory_limit: int | None) -> di
                 raise MatrixError(file, ("targets", target_name, "dtypes"), f"{reason}; remove it.")
         for model_name, model in document.models.items():
             known = _matching(known_by_model[model_name], "target", target_name)
-            rules = _matching(rules_by_model[model_name], "target", target_name)
+            rules = _matching(rules_by_model[model_name], "target", target_name, plain)
             reference = _reference(model, target)
             for dtype in _dtypes(document, model, target):
                 cell = CellId(model_name, target_name, dtype)
@@ -159,8 +174,8 @@ def expand_cells(document: Document, file: Path, memory_limit: int | None) -> di
     return cells
 
 
-def _matching(rules: list[_Rule], key: str, name: str) -> list[_Rule]:
-    return [rule for rule in rules if rule.matches(key, name)]
+def _matching(rules: list[_Rule], key: str, *own_names: str) -> list[_Rule]:
+    return [rule for rule in rules if any(rule.matches(key, name) for name in own_names)]
 
 
 def _dtypes(document: Document, model: Model, target: Target) -> list[str]:

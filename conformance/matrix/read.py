@@ -18,6 +18,7 @@ from conformance.matrix.own_stack import names_a_file
 from conformance.matrix.schema import Document, Key, table_at
 from conformance.matrix.secrets import scrubber_for
 from conformance.matrix.variables import Variables
+from conformance.matrix.variants import with_variants
 from conformance.worker.protocol.server_command import PLACEHOLDER
 
 # Workers start in a scratch folder, so these must not stay relative.
@@ -58,6 +59,7 @@ def read_matrix(
         document = Document.model_validate(expanded, context=context)
     except ValidationError as error:
         raise _explained(error, layers) from None
+    document = with_variants(document, expanded, layers, context)
 
     return Matrix(
         file=file,
@@ -121,9 +123,9 @@ def _expanded_text(text: str, key: Key, layers: MergedMatrix) -> str:
     folder = layers.origin(key).parent
     if key[0] == "prompts" and key[2:] in ((), ("file",)):
         return _absolute(layers.variables.expand(text).strip(), folder)
-    if key[0] not in ("models", "targets"):
+    if key[0] not in ("models", "targets", "features"):
         return text
-    match key[3:] if key[2:3] == ("reference",) else key[2:]:
+    match key[3:] if key[2:3] in (("reference",), ("off",)) else key[2:]:
         case ("source" | "tokenizer" | "adapter",) | ("adapter", "source"):
             text = layers.variables.expand(text).strip()
             on_hub = _HUB_ID.fullmatch(text) and not os.path.exists(folder / text)
@@ -142,6 +144,8 @@ def _expanded_text(text: str, key: Key, layers: MergedMatrix) -> str:
             return absolute_entries(layers.variables.expand(text), folder)
         case ("options", name, int(at)) if _is_a_servers_command(key, name, layers):
             return _anchored_word(layers.variables.expand(text), folder, is_program=at == 0)
+        case ("arguments", int()):  # a feature's, which are added to such a command
+            return _anchored_word(layers.variables.expand(text), folder, is_program=False)
         case ("env" | "options" | "revision" | "launcher", *_):
             return layers.variables.expand(text)
     return text

@@ -139,6 +139,10 @@ class Stack:
         """All that the stack's server has written so far. None unless the suite has started it."""
         return None
 
+    def metrics(self) -> str:
+        """The engine's counters in Prometheus' text format, if it keeps any."""
+        return ""
+
     def answering(self) -> contextlib.AbstractContextManager[Any]:
         """The context for each request about the model."""
         return contextlib.nullcontext()

@@ -65,6 +65,10 @@ class Client:
         with self._naming_failures(route), self._open(route, body) as response:
             return _object(response.read(_LARGEST_REPLY), route)
 
+    def text(self, route: str) -> str:
+        with self._naming_failures(route), self._open(route, None) as response:
+            return str(response.read(_LARGEST_REPLY).decode(errors="replace"))
+
     def events(self, route: str, body: Settings) -> Generator[Settings, None, None]:
         """Yield server-sent events. Closing the generator closes the connection."""
         with self._naming_failures(route), self._open(route, body) as response:

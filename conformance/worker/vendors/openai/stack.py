@@ -11,7 +11,7 @@ from ...protocol.engines import NO_SERVER
 from ...protocol.server_command import PLACEHOLDER, key_of
 from ...protocol.software import ServerFacts
 from ...stacks import base
-from ..engines.http import Client, RequestRejected
+from ..engines.http import Client, RequestRejected, ServerError
 from .identity import facts_of
 from .placement import Shown, differences, shown_in
 from .process import ServerProcess, found_program
@@ -31,6 +31,11 @@ class Stack(base.Stack):
 
     def server_log(self) -> str | None:
         return self._server.log() if self._server else None
+
+    def metrics(self) -> str:
+        with contextlib.suppress(RequestRejected, ServerError):  # llama-server needs --metrics
+            return self.client().above("/v1").text("/metrics")
+        return ""
 
     def why_absent(self) -> str | None:
         """Raises if the server does not answer: the user has named it, so that is no skip."""

@@ -54,6 +54,9 @@ class Stack(base.Stack):
             return f"this vLLM finds {built_for or 'no device'}, not {self.kind}"
         return super().why_absent()
 
+    def metrics(self) -> str:
+        return str(importlib.import_module("prometheus_client").generate_latest().decode())
+
     def engine(self, files: ModelFiles) -> Any:
         return _Llm(self, files)
 
