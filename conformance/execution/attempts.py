@@ -50,7 +50,10 @@ def _without_remarks(cell: Cell, ask: Callable[[], None]) -> Outcome:
         if not any(finding.judged for finding in state.findings):
             message = f"{sentence} {refused[0].reason}"
             return Outcome(Verdict.SKIP, state.stage, message, Cause.NOT_SUPPORTED)
-        cell.leaves_gap(sentence)
+        if cell.plan.target.declaration.is_server:
+            cell.leaves_gap(sentence)
+        else:  # a library need not offer what a server does
+            state.remarks.append(sentence)
     if why := why_undecided(state.findings):
         state.tolerance_used = None
         return Outcome(Verdict.ERROR, state.stage, why, Cause.NO_EVIDENCE, Blame.UNKNOWN)

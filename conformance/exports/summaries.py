@@ -28,4 +28,6 @@ def remarks(case: Case) -> str:
     parts = [("Advice", case.advice), ("At", case.location), ("Note", case.note)]
     parts += [(f"Attempt {number}", str(each)) for number, each in enumerate(case.attempts, 1)]
     parts += [("Listed as known", text) for text in listed]
+    if case.reproduction:
+        parts += [(name[0].upper() + name[1:], text) for name, text in case.reproduction.parts]
     return "\n".join(f"{name}: {text}" for name, text in parts if text)

@@ -75,11 +75,6 @@ def quoted(text: str, other: str = "") -> str:
     return "..." * (start > 0) + part + "..." * (len(text) > start + _LONGEST_QUOTE)
 
 
-def stop_strings(request: ApiRequest) -> list[str]:
-    stop = request.body.get("stop") or []
-    return [each for each in ([stop] if isinstance(stop, str) else stop) if each]
-
-
 def lacks_unfinished_stop(text: str, due: str, exchange: Exchange) -> bool:
     """Whether a stream that its budget cut lacks just an ending that might become a stop string.
 
@@ -87,5 +82,5 @@ def lacks_unfinished_stop(text: str, due: str, exchange: Exchange) -> bool:
     """
     if not (exchange.request.is_streamed and exchange.finish_reason == "length"):
         return False
-    lost, stops = due.removeprefix(text), stop_strings(exchange.request)
+    lost, stops = due.removeprefix(text), exchange.request.stop_strings
     return due.startswith(text) and bool(lost) and any(stop.startswith(lost) for stop in stops)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from conformance.oracle.exchanges import breach, kept, quoted, shared_length, unanswered
 from conformance.oracle.foresight import Foreseen
 from conformance.oracle.trace import Finding
-from conformance.worker.protocol.exchanges import ApiRequest, Exchange
+from conformance.worker.protocol.exchanges import CHAT, ApiRequest, Exchange
 from conformance.worker.protocol.plain_replies import REPLACEMENT
 from conformance.worker.protocol.verdicts import Cause
 
@@ -16,17 +16,15 @@ _ENDINGS = ("", '"', 'n"', '0000"', "0", *("true"[n:] for n in (1, 2, 3)))
 _ENDINGS += (*("false"[n:] for n in (1, 2, 3)), "ull", "ll", "l")
 
 
-def bound_to(request: ApiRequest, schema: dict[str, Any]) -> ApiRequest:
+def bound_to(request: ApiRequest, schema: dict[str, Any], may_think: bool = False) -> ApiRequest:
+    if (
+        request.route != CHAT
+    ):  # OpenAI has no schemas there; this is llama-server's field
+        request = request.having(json_schema=schema)
+    elif may_think:  # thoughts would use up the budget
+        request = request.having(chat_template_kwargs={"enable_thinking": False})
     wanted = {"name": "reply", "strict": True, "schema": schema}
     return request.having(response_format={"type": "json_schema", "json_schema": wanted})
-
-
-def schema_of(request: ApiRequest) -> Any:
-    """None if the request leaves its reply free."""
-    wanted = request.body.get("response_format") or {}
-    if wanted.get("type") == "json_schema":
-        return (wanted.get("json_schema") or {}).get("schema", {})
-    return {"type": "object"} if wanted.get("type") == "json_object" else None
 
 
 def judge_schema(exchange: Exchange, feature: str = "schemas", may_think: bool = False) -> Finding:
@@ -36,7 +34,7 @@ def judge_schema(exchange: Exchange, feature: str = "schemas", may_think: bool =
     """
     if found := unanswered(exchange, feature):
         return found
-    request, text, schema = exchange.request, exchange.content, schema_of(exchange.request)
+    request, text, schema = exchange.request, exchange.content, exchange.request.schema
 
     def violated(what: str, why: str) -> Finding:
         expected = f"JSON that fits {json.dumps(schema, ensure_ascii=False)}"

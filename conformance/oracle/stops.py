@@ -8,30 +8,25 @@ from conformance.oracle.exchanges import (
     kept,
     lacks_unfinished_stop,
     quoted,
-    stop_strings,
     unanswered,
 )
 from conformance.oracle.foresight import UNFORESEEN, Doubt, Foreseen
 from conformance.oracle.trace import Finding
-from conformance.worker.protocol.exchanges import CHAT, ApiRequest, Exchange
+from conformance.worker.protocol.exchanges import CHAT, Exchange
 from conformance.worker.protocol.plain_replies import REPLACEMENT
 from conformance.worker.protocol.verdicts import Cause
 
 # Speculation hands over several tokens at once, and those after a stop string are counted too.
 MOST_TOKENS_AFTER_A_STOP = 8
+STOP_STRINGS, BUDGETS_OF_TOKENS = "stop strings", "budgets of tokens"  # if they are refused
 _FINISH_REASONS = ("stop", "length", "tool_calls")
-
-
-def budget_of(request: ApiRequest) -> int | None:
-    budget = request.body.get("max_completion_tokens") or request.body.get("max_tokens")
-    return budget if isinstance(budget, int) and budget > 0 else None
 
 
 def judge_ending(plain: Exchange, foreseen: Foreseen = UNFORESEEN) -> Finding:
     """A reply with no stop string ends with the model's turn, or else at its budget."""
     if found := unanswered(plain, f"the route {plain.request.route}") or _wrong_counts(plain):
         return found
-    known, budget = foreseen.shown_by(plain), budget_of(plain.request)
+    known, budget = foreseen.shown_by(plain), plain.request.budget
     steps = len(known.pieces)
     if known.is_certain_to_end and (budget is None or steps < budget):
         # Some servers count the end token, and some do not.
@@ -51,9 +46,9 @@ def judge_budget(plain: Exchange, cut: Exchange, foreseen: Foreseen = UNFORESEEN
     """`cut` answers the request of `plain` with a smaller budget."""
     if found := unanswered(plain, f"the route {plain.request.route}"):
         return found
-    if found := unanswered(cut, "a budget of tokens") or _wrong_counts(cut):
+    if found := unanswered(cut, BUDGETS_OF_TOKENS) or _wrong_counts(cut):
         return found
-    known, budget = foreseen.shown_by(plain), budget_of(cut.request)
+    known, budget = foreseen.shown_by(plain), cut.request.budget
     if budget is None or max(plain.completion_tokens or 0, len(known.pieces)) <= budget:
         return Finding()
     is_certain = known.certain >= budget
@@ -74,16 +69,16 @@ def judge_stop_strings(
     """`plain` answers the request of `stopped` without its `stop`."""
     if found := unanswered(plain, f"the route {plain.request.route}"):
         return found
-    if found := unanswered(stopped, "stop strings") or _wrong_counts(stopped):
+    if found := unanswered(stopped, STOP_STRINGS) or _wrong_counts(stopped):
         return found
-    stops, known = stop_strings(stopped.request), foreseen.shown_by(plain)
+    stops, known = stopped.request.stop_strings, foreseen.shown_by(plain)
     if any(stop in plain.thoughts for stop in stops) or plain.tool_calls:
         return Finding()  # servers differ on whether a stop string holds there
     if ends := {s: plain.content.index(s) + len(s) for s in stops if s in plain.content}:
         stop = min(ends, key=ends.__getitem__)
         steps = known.steps_to(ends[stop])
         is_certain = steps is not None and steps <= known.certain
-        least, most = 1, plain.completion_tokens or budget_of(plain.request) or len(plain.content)
+        least, most = 1, plain.completion_tokens or plain.request.budget or len(plain.content)
         if steps is not None and is_certain:
             least, most = steps, steps + MOST_TOKENS_AFTER_A_STOP
         # Of overlapping stop strings, the one that begins first may be taken too.
@@ -134,7 +129,7 @@ def _comparable(text: str, exchange: Exchange) -> str:
 
 def _wrong_counts(exchange: Exchange) -> Finding | None:
     """What is wrong whichever tokens the model chose."""
-    budget, count, usage = budget_of(exchange.request), exchange.completion_tokens, exchange.usage
+    budget, count, usage = exchange.request.budget, exchange.completion_tokens, exchange.usage
     broken = partial(_broken, exchange, came=_ending(exchange))
     if exchange.finish_reason not in _FINISH_REASONS:
         return broken("`finish_reason` is missing or unknown", 'finish_reason "stop" or "length"')

@@ -69,7 +69,8 @@ def _garbled(exchange: Exchange, foreseen: Foreseen) -> Finding | None:
     """This sees a server that garbles its whole replies too."""
     due, text = foreseen.for_prompt_of(exchange).certain_text, _ended(exchange)
     at = shared_length(due, text)
-    if text[at : at + 1] != REPLACEMENT or due[at : at + 1] in ("", REPLACEMENT):
+    character = due[at : at + 1]
+    if text[at : at + 1] != REPLACEMENT or character.isascii() or character == REPLACEMENT:
         return None
     where = "stream" if exchange.request.is_streamed else "whole reply"
     what = f"the {where} garbles a character that spans tokens"

@@ -9,7 +9,8 @@ from typing import Any
 from ..model.limits import max_positions
 from ..model.loaded import LoadedModel, as_list
 from ..model.tokenizing import chat_prompt, decode_ids, has_chat_template, text_after
-from ..protocol.exchanges import CHAT, ApiRequest
+from ..protocol.exchanges import CHAT, ApiRequest, Exchange, Send
+from ..protocol.frames import Inapplicable
 from ..protocol.handlers import handles_with_model
 from ..protocol.plain_replies import REPLACEMENT, PlainReplies, PlainReply, Token, TruePlainReplies
 from ..protocol.truth import TruePath
@@ -25,6 +26,12 @@ def prompt_ids(tokenizer: Any, request: ApiRequest) -> list[int]:
         return chat_prompt(tokenizer, request.body["messages"], tools=request.body.get("tools"))
     prompt = request.body["prompt"]
     return list(tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else prompt)
+
+
+@handles_with_model(Send)
+def send(loaded: Any, requests: list[ApiRequest], together: bool = False) -> list[Exchange]:
+    """For the engines that have no answer of their own."""
+    raise Inapplicable("the engine does not say why a reply ends, and takes no stop or schema")
 
 
 @handles_with_model(TruePlainReplies)

@@ -24,6 +24,24 @@ class ApiRequest(Record):
     def is_streamed(self) -> bool:
         return bool(self.body.get("stream"))
 
+    @property
+    def budget(self) -> Optional[int]:
+        budget = self.body.get("max_completion_tokens") or self.body.get("max_tokens")
+        return budget if isinstance(budget, int) and budget > 0 else None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        stop = self.body.get("stop") or []
+        return [each for each in ([stop] if isinstance(stop, str) else stop) if each]
+
+    @property
+    def schema(self) -> Any:
+        """None if the request leaves its reply free."""
+        wanted = self.body.get("response_format") or {}
+        if wanted.get("type") == "json_schema":
+            return (wanted.get("json_schema") or {}).get("schema", {})
+        return {"type": "object"} if wanted.get("type") == "json_object" else None
+
     def having(self, **fields: Any) -> "ApiRequest":
         return replace(self, body={**self.body, **fields})
 

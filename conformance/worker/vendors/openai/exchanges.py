@@ -18,7 +18,9 @@ def send(
     client: Client, model: str, neutral: Settings, requests: list[ApiRequest], together: bool
 ) -> list[Exchange]:
     def one(request: ApiRequest) -> Exchange:
-        body = {**(neutral if request.is_neutral else {}), **request.body, "model": model}
+        body = {**request.body, "model": model}
+        if request.is_neutral:
+            body.update((key, value) for key, value in neutral.items() if key not in request.body)
         return _exchange(client, replace(request, body=body))
 
     if not together:
