@@ -21,8 +21,11 @@ class RequestToRepeat(BaseModel):
         found += [("start the server", self.start)] if self.start else []
         return [*found, ("request", self.curl), ("expected", self.expected), ("came", self.came)]
 
+    def indented(self, spaces: int) -> str:
+        return "\n".join(f"{' ' * spaces}{heading}: {text}" for heading, text in self.parts)
+
     def __str__(self) -> str:
-        return "\n".join(f"{heading}: {text}" for heading, text in self.parts)
+        return self.indented(0)
 
 
 class Unsupported(BaseModel):
