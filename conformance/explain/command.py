@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from conformance.catalogue import reproduction_of
 from conformance.execution.case_runner import CaseRunner
+from conformance.execution.cell.curl import request_to_repeat
 from conformance.execution.record.events import EventForwarder, RunEvents
 from conformance.execution.record.shared_state import SharedRunState
 from conformance.explain.investigation import Investigation, investigate
@@ -25,7 +26,7 @@ from conformance.results.explanations import (
     write_explanation,
 )
 from conformance.results.files import write_atomically
-from conformance.results.wording.text import one_line
+from conformance.results.wording.text import one_line, printable
 from conformance.worker.protocol.records import from_plain
 from conformance.worker.protocol.software import ProbeReport
 
@@ -91,6 +92,9 @@ def explain(
             earlier.unlink(missing_ok=True)
         write_explanation(folder, explanation)
         show("")
+        if request := request_to_repeat(cell, cell.state.findings, matrix.scrubber):
+            show(printable(matrix.scrubber.text(str(request))))
+            return True
         if server := cell.loaded.server:
             probes[0] = replace(probes[0], versions=server.versions)
         header = ScriptHeader(plan, matrix, probes[0], found.sentences)

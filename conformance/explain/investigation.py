@@ -16,6 +16,7 @@ from conformance.explain.reproduce import (
 from conformance.oracle.modules import ranked, when_wrong
 from conformance.oracle.operators import JudgedOperator, ranked_operators
 from conformance.oracle.scheme import WEIGHT_FACTOR
+from conformance.oracle.trace import Finding, worst
 from conformance.results.case import Case, Stage, Verdict
 from conformance.results.inner_errors import ModuleError
 from conformance.results.outcome import Outcome
@@ -59,6 +60,8 @@ def investigate(cell: Cell, case: Case, step: Callable[[str], None]) -> Investig
     elif failure.stage is Stage.GENERATE:
         module = running_module(failure)
         say(f"It fails in {module}." if module else "The failure cannot be traced to a module.")
+    elif worst([Finding(), *cell.state.findings]).breach:
+        say(f"It fails again, and a single request shows it. {failure.message}")
     elif failure.cause not in _WRONG_NUMBERS or failure.stage is not Stage.COMPARE:
         say(f"No module is involved: the {failure.cause} shows at the {failure.stage.value} stage.")
     else:

@@ -39,6 +39,10 @@ def print_summary(
     for cell in cells:
         if cell.verdict in (Verdict.FAIL, Verdict.ERROR):
             terminal.line(_red_line(cell, matrix), red=True)
+            for case in cell.red:
+                if case.reproduction:
+                    terminal.line(f"  To see the failure of {case.check}:")
+                    terminal.line(case.reproduction.indented(4))
     for alike in grouped((cell for cell in cells if cell.weakness), lambda cell: cell.why_weak):
         names = some_of(str(cell.worst.cell) for cell in alike)
         terminal.line(f"WEAK {names}: {alike[0].why_weak}", yellow=True)

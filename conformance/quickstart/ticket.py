@@ -57,6 +57,10 @@ def _paragraphs(run: Run, folder: Path, command: str) -> Iterator[str]:
         for fault in faults_of(cell):
             explanation = None if software_differs(fault) else explanations.get(fault.cell)
             yield from _failure(fault, explanation, folder)
+        for case in cell.red:
+            if case.reproduction:
+                yield f"This request shows the failure of {code(case.check)}:"
+                yield block(str(case.reproduction))
         rows = [
             [code(case.check), verdict, share(case.tolerance_used), code(message)]
             for case, verdict, message in rows_of(cell)

@@ -91,6 +91,10 @@ def show_checks(console: Console, run: Run) -> None:
                 console.out(f"  {name:<8}{value}")
             if software_differs(case) and run.header.matrix_file:
                 console.out(f"  MATRIX  {run.header.matrix_file}")  # `check` wrote it
+        for case in cell.red:
+            if case.reproduction:
+                console.out(f"\nTo see the failure of {case.check}:")
+                console.out(case.reproduction.indented(2))
     if remark := one_opinion_remark(run.cases):
         console.out(f"\n{remark}")
 

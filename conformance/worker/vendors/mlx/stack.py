@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ...model.traces import WATCHED_TOKENS, summarise
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import Force, ForcedPath, Observed
 from ...protocol.dtypes import FLOAT_DTYPES
+from ...protocol.exchanges import ApiRequest, Exchange, Send
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport
 from ...protocol.quantisation import Rounding, Scheme
@@ -25,6 +26,7 @@ from ...stacks.quantised_matrices import Matrix
 from ..engines.local import LocalEngine
 from ..engines.replies import Written
 from ..engines.samplers import MLX
+from .requests import answer
 
 _GROUP = 64
 _MOST_SCORES = 2 * WATCHED_TOKENS
@@ -63,6 +65,7 @@ class _Model(LocalEngine):
         super().__init__(stack, files)
         folder = Path(files.artifact or files.folder, files.load.get("subfolder", ""))
         self._model, config = utils.load_model(folder, trust_remote_code=files.trust_remote_code)
+        self._end_tokens = config.get("eos_token_id")
         if stack.compute != "auto":
             self._model.set_dtype(getattr(mx, FLOAT_DTYPES[stack.compute]))
         if stack.dtype in ("int8", "int4") and "quantization" not in config:
@@ -129,6 +132,17 @@ class _Model(LocalEngine):
             if wanted.stops and token in self.eos_ids:
                 return replace(written, stopped=True)
         return written
+
+    @handles_in_engine(Send)
+    def send(self, requests: list[ApiRequest], together: bool = False) -> list[Exchange]:
+        return [answer(self._model, self.tokenizer, self._own_tokenizer, each) for each in requests]
+
+    @cached_property
+    def _own_tokenizer(self) -> Any:
+        from mlx_lm import utils
+
+        trust = {"trust_remote_code": self.files.trust_remote_code}
+        return utils.load_tokenizer(Path(self.files.tokenizer), trust, self._end_tokens)
 
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:

@@ -9,8 +9,8 @@ from typing import Any
 from ...protocol.records import Messages, Settings
 from ..engines.http import Client, unusable
 from ..engines.tops import Top, tops_of
+from .exchanges import thoughts_in
 
-_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _GIVEN_UP = ("abort", "error", "content_filter")
 # Where servers put each count of a `Reply`: llama-server's place first, then vLLM's and SGLang's.
 _COUNTS = {
@@ -73,10 +73,6 @@ def prompt_mismatch(reply: Reply, prompt: list[int]) -> str | None:
     )
 
 
-def _thoughts_in(message: Settings) -> str:
-    return str(next(filter(None, map(message.get, _THOUGHTS)), ""))
-
-
 class Api:
     """Greedy requests in OpenAI's dialect."""
 
@@ -120,7 +116,7 @@ class Api:
         try:
             choice = reply["choices"][0]
             message = choice["message"] if "chat" in route else {"content": choice["text"]}
-            thoughts = _thoughts_in(message)
+            thoughts = thoughts_in(message)
             text = message.get("content") if thoughts else message["content"]
             length = int((reply.get("usage") or {}).get("prompt_tokens") or 0)
             ids = choice.get("token_ids")
@@ -149,7 +145,7 @@ class OllamaApi(Api):
         reply = self.client.ask(route, {**usual, **body})
         try:
             message = reply["message"] if "messages" in body else {"content": reply["response"]}
-            text, thoughts = str(message["content"]), _thoughts_in(message)
+            text, thoughts = str(message["content"]), thoughts_in(message)
             length = int(reply.get("prompt_eval_count") or 0)
         except (LookupError, TypeError, ValueError, AttributeError):
             raise unusable(f"to {route} holds no text") from None

@@ -13,6 +13,7 @@ from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import Force, ForcedPath, Observed
 from ...protocol.dtypes import FLOAT_DTYPES
 from ...protocol.engines import ForceOnBusyServer, ServerActivity
+from ...protocol.exchanges import ApiRequest, Exchange, Send
 from ...protocol.frames import Inapplicable
 from ...protocol.handlers import handles_in_engine
 from ...protocol.loading import LoadReport
@@ -28,6 +29,7 @@ from ..engines.passages import best_of, scored
 from ..engines.replies import Written, new_salt
 from ..engines.samplers import VLLM
 from ..engines.tops import Top
+from .requests import send
 from .warm_up import progress_while_writing
 
 _LOGPROBS = 2 * WATCHED_TOKENS  # so that rounding cannot push a watched token off the list
@@ -71,7 +73,7 @@ class _Llm(LocalEngine):
         import vllm
 
         super().__init__(stack, files)
-        ours = {"max_logprobs": _LOGPROBS, "generation_config": "vllm", "skip_tokenizer_init": True}
+        ours = {"max_logprobs": _LOGPROBS, "generation_config": "vllm", "tokenizer": files.tokenizer}
         with progress_while_writing("vLLM has been loading and warming up"):
             self._llm = vllm.LLM(
                 files.artifact or files.folder,
@@ -128,6 +130,10 @@ class _Llm(LocalEngine):
             reply = replace(reply, drafted=drafts.num_draft_tokens, accepted=accepted)
         tops = list(map(self._top, output.logprobs or []))
         return Written(reply, tops, stopped=output.finish_reason == "stop")
+
+    @handles_in_engine(Send)
+    def send(self, requests: list[ApiRequest], together: bool = False) -> list[Exchange]:
+        return send(self._llm, self.tokenizer, requests, together)
 
     @handles_in_engine(Force)
     def force(self, paths: list[ForcedPath]) -> list[Observed]:
