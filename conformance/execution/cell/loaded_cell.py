@@ -127,7 +127,7 @@ class LoadedCell:
             self.requests.append(request)
         try:
             with self._leased.clock.busy(self._plan.id.target):
-                return self._worker.ask(request, self._plan.timeout, self._step)
+                return self._worker.ask(request, self._plan.timeout * request.timeouts, self._step)
         except WorkerError as error:
             outcome = self._outcome(error, stage, self._trial if stage is Stage.GENERATE else None)
             death = error.cause if isinstance(error, WorkerDied) else None

@@ -31,6 +31,11 @@ class Request(Record, Generic[Reply]):
         if not isinstance(cls.reply_type, TypeVar):
             cls.by_operation[cls.operation] = cls
 
+    @property
+    def timeouts(self) -> float:
+        """How many times the matrix's `timeout` a target may take to answer."""
+        return 1
+
 
 class ModelRequest(Request[Reply]):
     """A request about the loaded model."""

@@ -8,6 +8,8 @@ from .records import Floats, Integers, Record, StrEnum
 from .sampling import Sampler
 from .verdicts import Cause
 
+_TOKENS_A_TIMEOUT = 1024
+
 
 class EngineKind(StrEnum):
     """Which program answers, as far as that decides how it is asked."""
@@ -63,6 +65,7 @@ class ReplyAbilities(Record):
     # from before that. If there are none, it writes its end token and goes on.
     banned: list[int] = field(default_factory=list)
     may_stop: bool = False  # at the end of a turn, though it was asked not to
+    context: Optional[int] = None  # the most tokens of a prompt and its reply, if it tells
 
 
 class Wanted(Record):
@@ -109,3 +112,8 @@ class FreeReplies(ModelRequest[list[FreeReply]]):
     """
 
     wanted: list[Wanted]
+
+    @property
+    def timeouts(self) -> float:
+        """A batch shows no progress until its replies end, so a long one gets more time."""
+        return max(1, sum(each.steps for each in self.wanted) / _TOKENS_A_TIMEOUT)

@@ -63,7 +63,8 @@ class Server(Engine):
         self.engine_kind = kind_of(models)
         self._api = neutral_api(Api(client, stack.options["model"] or _only_model(models)))
         self._can = abilities_of(self._api, self.engine_kind, self.tokenizer)
-        self._dialect, self.reply_abilities = self._can.dialect, self._can.replies
+        self._dialect, replies = self._can.dialect, self._can.replies
+        self.reply_abilities = replies and replace(replies, context=_context(models, self._api))
 
     def fallbacks(self) -> list[str]:
         return self.stack.fallbacks(None)
@@ -264,6 +265,16 @@ def _models(client: Client) -> list[Settings]:
         return [each for each in client.ask("/models")["data"] if "id" in dict(each)]
     except (RequestRejected, LookupError, TypeError, ValueError):
         return []
+
+
+def _context(models: list[Settings], api: Api) -> int | None:
+    """vLLM and SGLang list it with the model, and llama-server lists that of a slot."""
+    for each in (each for each in models if len(models) == 1 or each["id"] == api.model):
+        meta = each.get("meta")
+        told = meta.get("n_ctx") if isinstance(meta, dict) else each.get("max_model_len")
+        if type(told) is int and told > 0:
+            return told
+    return None
 
 
 def _only_model(models: list[Settings]) -> str:

@@ -67,7 +67,6 @@ class _Llm(LocalEngine):
     """Decodes freely and reads the top scores, since vLLM's plugins take no logits processor."""
 
     engine_kind = EngineKind.VLLM
-    reply_abilities = replace(VLLM, most_scores=_LOGPROBS)
 
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         import vllm
@@ -81,6 +80,8 @@ class _Llm(LocalEngine):
                 trust_remote_code=files.trust_remote_code,
                 **{**ours, **stack.options["engine"]},
             )
+        context = self._llm.llm_engine.model_config.max_model_len
+        self.reply_abilities = replace(VLLM, most_scores=_LOGPROBS, context=context)
 
     def report(self) -> LoadReport:
         caches = bool(self._llm.llm_engine.vllm_config.cache_config.enable_prefix_caching)
