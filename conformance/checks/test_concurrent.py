@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.engine_steps import later_steps
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.stretches import stretch
 from conformance.oracle.trace import Expected
@@ -43,14 +44,14 @@ def test_concurrent(conformance_cell: Cell) -> None:
                 ) from None
             else:
                 raise
-    cell.passed(
-        f"{len(others)} other requests were sent. "
-        f"One request was answered correctly in each case: {', '.join(tried)}."
-    )
+    said = [f"{len(others)} other requests were sent.", *later_steps(cell)]
+    summary = f"One request was answered correctly in each case: {', '.join(tried)}."
+    cell.passed(" ".join([*said, summary]))
 
 
 def _judge(cell: Cell, paths: list[Expected], activity: ServerActivity) -> None:
     answers = cell.ask(ForceOnBusyServer([path.request() for path in paths], activity))
+    cell.state.answers += answers
     for gap in answers[0].gaps:
         cell.leaves_gap(gap)
     named = [replace(path, name=f"{path.name} {activity}") for path in paths]

@@ -3,6 +3,7 @@
 import pytest
 
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.engine_steps import later_steps
 from conformance.execution.cell.inputs import CheckInputs
 
 
@@ -13,4 +14,4 @@ def test_decode(conformance_cell: Cell) -> None:
     paths = inputs.shipped.paths + inputs.further_paths
     conformance_cell.compare(*paths)
     summary = f"Decoding of {len(paths)} prompts is within tolerance."
-    conformance_cell.passed(" ".join([*inputs.remarks(), summary]))
+    conformance_cell.passed(" ".join([*inputs.remarks(), *later_steps(conformance_cell), summary]))

@@ -6,6 +6,7 @@ import pytest
 
 from conformance.catalogue import Reproduction
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.engine_steps import later_steps
 from conformance.oracle.forced import judge_drift, judge_forced
 from conformance.oracle.trace import Expected
 from conformance.worker.protocol.decoding import Observed
@@ -34,4 +35,5 @@ def test_repeat(conformance_cell: Cell) -> None:
         if steps is None:
             answers.append(answer)
             cell.judge(judge_drift(named, answers[0], answer))
-    cell.passed(f"One request gave the same answer {len(answers)} times in {len(schedule)} calls.")
+    summary = f"One request gave the same answer {len(answers)} times in {len(schedule)} calls."
+    cell.passed(" ".join([*later_steps(cell), summary]))

@@ -8,6 +8,7 @@ import pytest
 from conformance import shipped
 from conformance.catalogue import Reproduction
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.engine_steps import later_steps, require_prefill
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.stretches import pooled
 from conformance.oracle.trace import Expected, Finding, worst
@@ -41,19 +42,15 @@ def test_shapes(conformance_cell: Cell) -> None:
     truth, paths = reference.reply_as(ShapePaths), pooled(reference.paths)
     prompts, rows = paths[: -truth.rows], paths[-truth.rows :]
     batches = BATCHES if cell.load().takes_batches else ()
-    if cell.load().may_cache_prefixes:
-        cell.leaves_gap(
-            "The prompts share their beginnings, so the engine's prefix cache may have kept it "
-            "from computing each length in full."
-        )
 
     for path in prompts:
         trials.prompt(path)
+    require_prefill(cell, cell.state.answers)
     if truth.beyond and not cell.is_engine:
         trials.unjudged(prompts[-1], truth.beyond)
     trials.prompt(rows[0], "after the longest")
     for path in prompts[-2::-1]:
-        trials.prompt(path, "going down")
+        trials.prompt(path, "going down", was_prefilled=True)
     for size in batches:
         trials.batch(rows, size)
     for size in batches[-2::-1]:
@@ -61,7 +58,8 @@ def test_shapes(conformance_cell: Cell) -> None:
 
     trials.conclude()
     sizes = f" and batches of up to {batches[-1]}" if batches else ""
-    cell.passed(f"Prompts of 1 to {len(prompts[-1].prompt)} tokens{sizes} are within tolerance.")
+    summary = f"Prompts of 1 to {len(prompts[-1].prompt)} tokens{sizes} are within tolerance."
+    cell.passed(" ".join([*later_steps(cell), summary]))
 
 
 class ShapeTrials:
@@ -74,8 +72,8 @@ class ShapeTrials:
         self._skipped: dict[tuple[str, int], str] = {}  # with the reason
         self._failed: dict[tuple[str, int], str] = {}  # with the occasion of its first failure
 
-    def prompt(self, path: Expected, when: str = "") -> None:
-        self._try([path], (_LENGTH, len(path.prompt)), when)
+    def prompt(self, path: Expected, when: str = "", was_prefilled: bool = False) -> None:
+        self._try([path], (_LENGTH, len(path.prompt)), when, was_prefilled)
 
     def batch(self, rows: list[Expected], size: int, when: str = "") -> None:
         self._try(list(islice(cycle(rows), size)), (_BATCH, size), when)
@@ -97,10 +95,10 @@ class ShapeTrials:
             findings = _as_one(findings)
         self._cell.judge(*findings, evidence=Evidence.LOGITS)
 
-    def _try(self, rows: list[Expected], shape: tuple[str, int], when: str) -> None:
+    def _try(self, rows: list[Expected], shape: tuple[str, int], when: str, was_prefilled: bool = False) -> None:
         name = f"{shape[0]} {shape[1]}" + (f", {when}" if when else "")
         try:
-            answers = self._cell.force(*rows)
+            answers = self._cell.force(*rows, was_prefilled=was_prefilled)
         except Outcome as outcome:
             if outcome.verdict is Verdict.SKIP and self._tried:  # no text gives these tokens
                 self._skipped[shape] = outcome.message

@@ -117,7 +117,12 @@ def _locate_wrong_answer(
     at = "" if found.step is None else f", and its first bad step is step {found.step + 1}"
     say(f"The shortest prompt found to show it has {len(short.path.prompt)} tokens{at}.")
     if cell.plan.target.declaration.is_remote:
-        say("The server decides whether a cache is used, so no run without one was tried.")
+        if short.finding.detail is None or not short.finding.detail.has_logit_errors:
+            return
+        if narrowing.is_wrong_without_cache(cell, short.path):
+            say("It is wrong also when each step is the first token of a reply.")
+        else:
+            say("It is wrong only inside a reply: each step is right as a first token.")
     elif narrowing.is_wrong_without_cache(cell, short.path):
         say("It is wrong with and without the cache.")
     else:

@@ -28,7 +28,9 @@ class ServerDialect(Record):
     """The fields that the worker sends to a server, so that a script can send the same ones."""
 
     settings: dict[str, float]
-    asking: Settings = field(default_factory=dict)  # the fields that ask for log-probabilities
+    asking: Settings = field(default_factory=dict)  # for a reply with scores, and no prefix cache
+    steering: Settings = field(default_factory=dict)  # makes one step end on a whole character
+    is_llama: bool = False  # `asking` is for llama-server's own route
     is_ollama: bool = False
 
 
@@ -44,7 +46,6 @@ class LoadReport(Record):
     dialect: Optional[ServerDialect] = None
     kind: ModelKind = ModelKind.TEXT
     takes_batches: bool = True
-    may_cache_prefixes: bool = False
     engine: Optional[EngineKind] = None  # None for a torch model
     replies: Optional[ReplyAbilities] = None  # None if it gives no token ids, or is a torch model
     gaps: list[str] = field(default_factory=list)  # what an engine cannot show, in whole sentences

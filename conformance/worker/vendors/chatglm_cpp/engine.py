@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 from ...checkpoints.damage import absent_weights
@@ -128,4 +129,4 @@ class Pipeline(Engine):
             ids = prompt + path.tokens[:step]
             chosen.append(next_token(ids, None, self._greedy, cached, len(prompt)))
             cached = len(ids)
-        return choices(path, chosen, Evidence.TOKENS)
+        return replace(choices(path, chosen, Evidence.TOKENS), first_tokens=1, cached=0)

@@ -51,8 +51,8 @@ class Forcing:
     width: int = 0  # how many of them are judged
     use_cache: bool = False  # for the path's own prompt; a request that resumes it always may
     stops: bool = False
-    # The scores after a prompt, for a step at which a reply shows none.
-    top_after: Callable[[list[int]], Top] = lambda prompt: []
+    # The scores of a reply's first step, for a step at which a longer reply showed none.
+    first_top: Callable[[Wanted], Top] = lambda wanted: []
 
     def along(self, paths: list[ForcedPath]) -> list[Observed]:
         """The requests of all paths are sent together."""
@@ -64,8 +64,10 @@ class Forcing:
         return list(map(self._observed, walks))
 
     def _rest(self, walk: _Walk) -> Wanted:
-        start = len(walk.tokens)
         steps = walk.left if len(walk.firsts) < _WHOLE_REPLIES else min(walk.left, _SHORT_REPLY)
+        return self._wanted(walk, len(walk.tokens), steps)
+
+    def _wanted(self, walk: _Walk, start: int, steps: int) -> Wanted:
         use_cache = self.use_cache or start > 0
         return Wanted(walk.before(start), steps, None, None, self.asked, use_cache, self.stops)
 
@@ -99,7 +101,7 @@ class Forcing:
             found = choices(path, walk.tokens, Evidence.TOKENS)
         else:
             firsts.update(step for step, top in enumerate(walk.tops) if not top)
-            tops = [top or self.top_after(walk.before(at)) for at, top in enumerate(walk.tops)]
+            tops = [t or self.first_top(self._wanted(walk, at, 1)) for at, t in enumerate(walk.tops)]
             found = scores_along(self.engine, path, tops, self.width, self.asked)
             if not found.complaint and (complaint := _not_greedy(walk)):
                 return complaining(path, Evidence.LOGITS, complaint)

@@ -162,7 +162,8 @@ class _Model(LocalEngine):
 
         steps = self._decoded(path.prompt, len(path.tokens), logits_processors=[steer])
         tokens = [token for token, _ in steps]
-        return Observed(path.prompt, tokens, len(scores), summarise(scores, path.watched))
+        trace = summarise(scores, path.watched)
+        return Observed(path.prompt, tokens, len(scores), trace, first_tokens=1, cached=0)
 
 
 def _on_host(array: Any) -> torch.Tensor:

@@ -34,6 +34,10 @@ class Dialect:
         self.can = _KNOWN.get(kind, _UNKNOWN)
         self.asking: Settings = {}  # the fields that ask for as many scores as it gives
 
+    @property
+    def most_asked(self) -> int:
+        return int(self.asking.get("logprobs", 0))
+
     def write(self, wanted: Wanted, is_streamed: bool = False) -> Written:
         reply = self.ask(wanted, stream=True) if is_streamed else self.ask(wanted)
         tokens, tops = reply.tokens or [], reply.tops
@@ -57,12 +61,16 @@ class Dialect:
         }
         fields = {key: value for key, value in optional.items() if key in self.takes}
         if wanted.scores and self.asking:
-            fields.update(self.asking, logprobs=min(wanted.scores, self.asking["logprobs"]))
+            fields.update(self.asking, logprobs=min(wanted.scores, self.most_asked))
         if (sampler := wanted.sampler) and self.can is _UNKNOWN:
             fields.update(temperature=sampler.temperature, top_p=1.0, seed=wanted.seed)
         elif sampler:
             fields.update(vars(sampler), top_k=sampler.top_k or -1, seed=wanted.seed)
         return {key: value for key, value in fields.items() if value is not None}
+
+    def reply_fields(self, wanted: Wanted) -> Settings:
+        """For the route on which whole replies are asked for."""
+        return self.fields(wanted)
 
 
 # llama-server parses even a plain completion, and answers 500 if that is not valid UTF-8. We need
@@ -112,18 +120,22 @@ class LlamaDialect(Dialect):
         except (LookupError, TypeError, ValueError, AttributeError):
             raise unusable("to /completion holds no token ids") from None
 
+    def reply_fields(self, wanted: Wanted) -> Settings:
+        fields = {"return_tokens": True, "ignore_eos": not wanted.stops, **self._parser}
+        fields["n_probs"] = min(wanted.scores, self.most_asked)
+        if not wanted.use_cache:
+            fields["cache_prompt"] = False
+        if wanted.sampler:
+            fields.update(_LLAMA_NEUTRAL, **vars(wanted.sampler))
+            fields["repeat_penalty"] = fields.pop("repetition_penalty")
+            fields["repeat_last_n"] = len(wanted.prompt) + wanted.steps
+            fields["seed"] = -1 if wanted.seed is None else wanted.seed
+        return fields
+
     def _send(self, wanted: Wanted, more: Settings) -> Settings:
         body = {"model": self.api.model, "prompt": wanted.prompt, "n_predict": wanted.steps}
-        body.update(self.api.settings, return_tokens=True, ignore_eos=not wanted.stops)
-        body.update(self._parser, n_probs=min(wanted.scores, self.asking.get("logprobs", 0)))
-        if not wanted.use_cache:
-            body["cache_prompt"] = False
-        if wanted.sampler:
-            body.update(_LLAMA_NEUTRAL, **vars(wanted.sampler))
-            body["repeat_penalty"] = body.pop("repetition_penalty")
-            body["repeat_last_n"] = len(wanted.prompt) + wanted.steps
-            body["seed"] = -1 if wanted.seed is None else wanted.seed
-        return self._client.ask("/completion", {**body, **more})
+        settings = {**self.api.settings, **self.reply_fields(wanted), **more}
+        return self._client.ask("/completion", {**body, **settings})
 
 
 def _by_step(tokens: list[int], scored: list[int], tops: list[Top]) -> list[Top]:

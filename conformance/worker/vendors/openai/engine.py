@@ -28,12 +28,12 @@ from ..engines.forcing import Forcing, with_another_ending
 from ..engines.http import Client, RequestRejected
 from ..engines.logprobs import flawed
 from ..engines.replies import Written
-from ..engines.tops import Top
 from . import exchanges, thoughts
 from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
 from .api import Api, OllamaApi, Reply, prompt_mismatch
 from .passages import score_passage
+from .dialects import LlamaDialect
 from .served_file import named_file
 
 _CANCELLED_STEPS = 256
@@ -73,18 +73,15 @@ class Server(Engine):
         summary = f"The server answers, {self._can.why}."
         gaps = [] if self.stack.reports_placement else [_NO_PLACEMENT]
         gaps += [_ONLY_CHAT] if self._can.wraps_prompts else []
+        scored = Wanted([], 1, scores=self._dialect.most_asked, use_cache=False, stops=True)
         dialect = ServerDialect(
             self._api.settings,
-            {**self._dialect.asking, **self._can.steering},
-            isinstance(self._api, OllamaApi),
+            self._dialect.reply_fields(scored),
+            self._can.steering,
+            is_llama=isinstance(self._dialect, LlamaDialect),
+            is_ollama=isinstance(self._api, OllamaApi),
         )
-        return replace(
-            super().report(),
-            summary=summary,
-            dialect=dialect,
-            may_cache_prefixes=True,
-            gaps=gaps,
-        )
+        return replace(super().report(), summary=summary, dialect=dialect, gaps=gaps)
 
     @handles_in_engine(Send)
     def send(self, requests: list[ApiRequest], together: bool = False) -> list[Exchange]:
@@ -110,7 +107,9 @@ class Server(Engine):
         if self._can.flaw:
             return flawed(path, self._can.flaw, _AT_LOAD)
         if forcing := self._forcing():
-            return forcing.along([path])[0]
+            # llama-server cuts every prompt into the same chunks, so it would only repeat its work.
+            use_cache = bool(path.was_prefilled) and self.engine_kind is EngineKind.LLAMA_SERVER
+            return replace(forcing, use_cache=use_cache).along([path])[0]
         wanted = Wanted(path.prompt, len(path.tokens), use_cache=False, stops=True)
         prompt = self._as_prompt(path.prompt)
         reply = self._api.complete(prompt, wanted.steps, **self._dialect.fields(wanted))
@@ -125,11 +124,11 @@ class Server(Engine):
         return Forcing(
             self,
             self.write,
-            asked=self._dialect.asking.get("logprobs", 0),
+            asked=self._dialect.most_asked,
             width=self._can.width,
             # Told to go on, llama-server rules the end token out, which would be a wrong choice.
             stops=self.engine_kind not in (EngineKind.VLLM, EngineKind.SGLANG),
-            top_after=self._top_after,
+            first_top=lambda wanted: self._dialect.ask(wanted, **self._can.steering).top,
         )
 
     def _top_after(self, prompt: list[int]) -> Top:

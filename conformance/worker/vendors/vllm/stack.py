@@ -84,11 +84,8 @@ class _Llm(LocalEngine):
         self.reply_abilities = replace(VLLM, most_scores=_LOGPROBS, context=context)
 
     def report(self) -> LoadReport:
-        caches = bool(self._llm.llm_engine.vllm_config.cache_config.enable_prefix_caching)
         summary = "vLLM has loaded the model."
-        return replace(
-            super().report(), summary=summary, takes_batches=True, may_cache_prefixes=caches
-        )
+        return replace(super().report(), summary=summary, takes_batches=True)
 
     def native_cache(self, config: Settings) -> str | None:
         asked = self.stack.options["engine"].get("kv_cache_dtype", "auto")
