@@ -95,7 +95,9 @@ class ShapeTrials:
             findings = _as_one(findings)
         self._cell.judge(*findings, evidence=Evidence.LOGITS)
 
-    def _try(self, rows: list[Expected], shape: tuple[str, int], when: str, was_prefilled: bool = False) -> None:
+    def _try(
+        self, rows: list[Expected], shape: tuple[str, int], when: str, was_prefilled: bool = False
+    ) -> None:
         name = f"{shape[0]} {shape[1]}" + (f", {when}" if when else "")
         try:
             answers = self._cell.force(*rows, was_prefilled=was_prefilled)

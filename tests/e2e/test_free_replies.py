@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.worker.protocol.decoding import ForcedPath
 from conformance.worker.protocol.replies import EngineSampler, Wanted
 from conformance.worker.protocol.stacks import StackSpec
 from conformance.worker.serving import loading
@@ -75,6 +76,27 @@ def test_only_the_samplers_that_are_asked_for_act(engine, true_logprobs):
         worst_ranks.append((truth > chosen + 0.05).sum(1).max())
     assert worst_ranks[:2] == [0, 2]
     assert worst_ranks[2] > 40  # the server's own top_k
+
+
+def test_penalties_count_the_whole_prompt(engine):
+    (plain,) = engine.free_replies([Wanted(PROMPT, 32)])
+    prompt = plain.tokens + PROMPT * 2  # further back than the server looks by default
+    free, penalised = engine.free_replies(
+        [Wanted(prompt, 200, EngineSampler(0.0, presence_penalty=each)) for each in (0.0, 50.0)]
+    )
+    assert set(free.tokens) & set(plain.tokens)
+    assert not set(penalised.tokens) & set(prompt)
+    assert "presence_penalty" in engine.report().replies.penalises_prompt
+
+
+def test_forcing_gets_the_scores_of_steps_that_end_inside_a_character(engine, true_logprobs):
+    (free,) = engine.free_replies([Wanted(PROMPT, 64, scores=2)])
+    lost = (free.scores.ids[:, 0] < 0).sum()
+    truth = true_logprobs(free.tokens)
+    watched = np.argsort(-truth)[:, :10]
+    (seen,) = engine.force([ForcedPath(PROMPT, free.tokens, watched)])
+    assert 0 < lost <= seen.first_tokens < 32
+    assert np.abs(seen.trace.logits - np.take_along_axis(truth, watched, 1)).max() < 0.1
 
 
 def test_the_prefix_cache_is_counted_and_can_be_left_out(engine):

@@ -82,6 +82,8 @@ TARGETS = {
     "late": (WrongAfterSixteenTokens, ("decode", "long", "repeat", "concurrent")),
     "prefill": (WrongPrefill, ("long", "shapes")),
     "token": (WrongToken, ("decode",)),
+}
+HIDING = {  # servers that show less
     "caches": (CachesAnyway, ("shapes",)),
     "uncounted": (CountsNothing, ("long",)),
     "firsts": (ScoresOnlyFirstTokens, ("decode",)),
@@ -93,17 +95,27 @@ TARGETS = {
 @pytest.fixture(scope="module")
 def proxies():
     with llama_server(tiny_gguf()) as url, contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(proxy(url, kind())) for name, (kind, _) in TARGETS.items()}
+        kinds = (TARGETS | HIDING).items()
+        yield {name: stack.enter_context(proxy(url, kind())) for name, (kind, _) in kinds}
+
+
+def run_on(targets, proxies, folder):
+    matrix = f'dtypes = ["fp16"]\nlengths = [256]\n[models.tiny]\nsource = "{tiny_checkpoint()}"\n'
+    for name in targets:
+        matrix += f'[targets.{name}]\ndevice = "cpu"\nstack = "openai"\n'
+        matrix += f'options.url = "{proxies[name].url}"\n'
+    cases = [f"{check}[tiny-{name}-" for name, (_, checks) in targets.items() for check in checks]
+    return run_matrix(folder, matrix, "-k", " or ".join(cases))
 
 
 @pytest.fixture(scope="module")
 def served(proxies, tmp_path_factory):
-    matrix = f'dtypes = ["fp16"]\nlengths = [256]\n[models.tiny]\nsource = "{tiny_checkpoint()}"\n'
-    for name, relay in proxies.items():
-        matrix += f'[targets.{name}]\ndevice = "cpu"\nstack = "openai"\n'
-        matrix += f'options.url = "{relay.url}"\n'
-    cases = [f"{check}[tiny-{name}-" for name, (_, checks) in TARGETS.items() for check in checks]
-    return run_matrix(tmp_path_factory.mktemp("later"), matrix, "-k", " or ".join(cases))
+    return run_on(TARGETS, proxies, tmp_path_factory.mktemp("later"))
+
+
+@pytest.fixture(scope="module")
+def hiding(proxies, tmp_path_factory):
+    return run_on(HIDING, proxies, tmp_path_factory.mktemp("hiding"))
 
 
 @pytest.mark.parametrize("check", FORCED)
@@ -131,17 +143,19 @@ def test_a_fault_in_prefill_is_red(served, check, where):
     assert where in case["message"]
 
 
-def test_a_cache_that_hides_that_fault_is_a_gap(served):
-    case = served.case(target="caches")
+@pytest.mark.slow
+def test_a_cache_that_hides_that_fault_is_a_gap(hiding):
+    case = hiding.case(target="caches")
     assert case["verdict"] == "pass", case
     assert "from its prefix cache, though it was asked not to" in " ".join(case["gaps"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "gap"), [("uncounted", "does not count cached"), ("firsts", "Only 0 of 128 steps")]
 )
-def test_what_cannot_be_confirmed_is_a_gap(served, target, gap):
-    case = served.case(target=target)
+def test_what_cannot_be_confirmed_is_a_gap(hiding, target, gap):
+    case = hiding.case(target=target)
     assert case["verdict"] == "pass", case
     assert gap in " ".join(case["gaps"])
 
@@ -152,10 +166,11 @@ def test_a_wrong_token_beside_right_scores_is_red(served):
     assert "at step 21 is not the one that the engine scored highest" in case["message"]
 
 
-def test_a_server_without_scores_is_judged_on_whole_replies(served):
-    case = served.case(target="unscored")
+@pytest.mark.slow
+def test_a_server_without_scores_is_judged_on_whole_replies(hiding):
+    case = hiding.case(target="unscored")
     assert (case["verdict"], case["evidence"], case["gaps"]) == ("pass", "tokens", []), case
-    assert "at step 21 the device chose" in served.case(target="unscoredlate")["message"]
+    assert "at step 21 the device chose" in hiding.case(target="unscoredlate")["message"]
 
 
 @pytest.mark.slow
@@ -166,4 +181,4 @@ def test_the_script_of_explain_shows_a_fault_of_later_steps(served, proxies):
     (script,) = served.folder.glob("explanations/*.py")
     for name, status in (("late", 1), ("healthy", 0), ("firsts", 0)):
         ran = execute([sys.executable, script, proxies[name].url], served.folder)
-        assert (ran.returncode, ran.stderr) == (status, "")
+        assert (ran.returncode, ran.stdout.split()[-1]) == (status, "WRONG" if status else "right")

@@ -20,6 +20,7 @@ from conformance.worker.protocol import channel
 from conformance.worker.protocol.decoding import ForcedPath
 from conformance.worker.protocol.engines import ServerActivity
 from conformance.worker.protocol.frames import Inapplicable, Refusal
+from conformance.worker.protocol.replies import Wanted
 from conformance.worker.protocol.stacks import StackSpec
 from conformance.worker.reference import truth
 from conformance.worker.serving import loading
@@ -71,6 +72,15 @@ def test_each_kind_of_evidence_tells_right_from_wrong(connect, paths, habits, ev
     assert {reply.evidence for reply in replies} == {evidence}
     finding = worst(list(map(judge_forced, paths, replies)))
     assert bool(finding.problem) == is_skewed, finding
+
+
+@pytest.mark.parametrize("habits", ["ids", "spells", "no-logprobs"])
+def test_a_server_that_returns_no_ids_is_judged_inside_its_replies(connect, paths, habits):
+    requests = [path.request() for path in paths]
+    assert all(reply.first_tokens < 8 for reply in connect(habits).force(requests))
+    assert problem_of(paths, connect(f"{habits}+strays-later").force(requests))
+    with pytest.raises(Inapplicable, match="does not return the ids"):
+        connect(habits).free_replies([Wanted(paths[0].prompt, 4)])
 
 
 def test_another_chat_template_is_seen(connect, reference):

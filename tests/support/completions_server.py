@@ -109,6 +109,8 @@ class Model:
         def steer(so_far, scores):
             if "wavers" in habits and so_far.shape[1] % 4 == 0:  # as if at a near-tie
                 scores[0, scores.argmax()] = -math.inf
+            if "strays-later" in habits and so_far.shape[1] >= len(ids) + 8:
+                scores[0, scores.topk(10).indices] = -math.inf
             if "empty-thoughts" in habits:
                 said = self.tokenizer.decode(so_far[0])
                 rest = next(

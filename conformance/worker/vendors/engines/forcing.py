@@ -101,7 +101,9 @@ class Forcing:
             found = choices(path, walk.tokens, Evidence.TOKENS)
         else:
             firsts.update(step for step, top in enumerate(walk.tops) if not top)
-            tops = [t or self.first_top(self._wanted(walk, at, 1)) for at, t in enumerate(walk.tops)]
+            tops = [
+                t or self.first_top(self._wanted(walk, at, 1)) for at, t in enumerate(walk.tops)
+            ]
             found = scores_along(self.engine, path, tops, self.width, self.asked)
             if not found.complaint and (complaint := _not_greedy(walk)):
                 return complaining(path, Evidence.LOGITS, complaint)
