@@ -17,9 +17,7 @@ _ENDINGS += (*("false"[n:] for n in (1, 2, 3)), "ull", "ll", "l")
 
 
 def bound_to(request: ApiRequest, schema: dict[str, Any], may_think: bool = False) -> ApiRequest:
-    if (
-        request.route != CHAT
-    ):  # OpenAI has no schemas there; this is llama-server's field
+    if request.route != CHAT:  # OpenAI has no schemas there; this is llama-server's field
         request = request.having(json_schema=schema)
     elif may_think:  # thoughts would use up the budget
         request = request.having(chat_template_kwargs={"enable_thinking": False})

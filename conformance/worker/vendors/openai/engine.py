@@ -28,12 +28,13 @@ from ..engines.forcing import Forcing, with_another_ending
 from ..engines.http import Client, RequestRejected
 from ..engines.logprobs import flawed
 from ..engines.replies import Written
+from ..engines.tops import Top
 from . import exchanges, thoughts
 from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
 from .api import Api, OllamaApi, Reply, prompt_mismatch
-from .passages import score_passage
 from .dialects import LlamaDialect
+from .passages import score_passage
 from .served_file import named_file
 
 _CANCELLED_STEPS = 256

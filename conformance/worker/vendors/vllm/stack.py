@@ -72,7 +72,11 @@ class _Llm(LocalEngine):
         import vllm
 
         super().__init__(stack, files)
-        ours = {"max_logprobs": _LOGPROBS, "generation_config": "vllm", "tokenizer": files.tokenizer}
+        ours = {
+            "max_logprobs": _LOGPROBS,
+            "generation_config": "vllm",
+            "tokenizer": files.tokenizer,
+        }
         with progress_while_writing("vLLM has been loading and warming up"):
             self._llm = vllm.LLM(
                 files.artifact or files.folder,
