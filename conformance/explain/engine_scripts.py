@@ -46,6 +46,8 @@ def candidates(
     evidence = wrong.finding.evidence or Evidence.LOGITS
     values.update(evidence=evidence, prompt=path.prompt, forced=path.tokens[:step], budget=1)
     if detail.has_logit_errors:
+        if plan.target.declaration.is_remote:  # some servers name a token only by its text
+            values["spelt"] = cell.ask(DecodeIds([[token] for token in path.tokens]))
         yield {**values, **_of_scores(path, np.array(detail.errors, float))}
         return
     if evidence == Evidence.LOGITS:  # the scores were too damaged to be compared
@@ -57,12 +59,12 @@ def candidates(
         start = max(
             (at + 1 for at in range(step) if detail.tokens[at] != path.tokens[at]), default=0
         )
-        before = path.tokens[start:step] if evidence == Evidence.TEXT else []
+        before = path.tokens[start:step]
         texts = cell.ask(DecodeIds([[*before, token] for token in ties]))
         ties = [text.replace("\ufffd", "").strip() for text in texts]
+        values.update(begun=path.prompt + path.tokens[:start], budget=len(before) + 1)
         if evidence == Evidence.TEXT:
-            text = cell.ask(TextOf(path.prompt + path.tokens[:start]))
-            values.update(text=text, budget=len(before) + 1)
+            values["text"] = cell.ask(TextOf(values["begun"]))
     yield {**values, "expected": ties}
 
 
