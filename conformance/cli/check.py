@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
     from conformance.results.folder import Run
 
-HELP = "judge one model on one device, with no matrix file"
+HELP = "judge one model on one device or server, with no matrix file"
 PASSES_ON = True
 
 
@@ -24,6 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help="such as cuda:1, hpu or cpu (default: the best one present)")
     add("--dtype", metavar="T", action="append", help="repeatable (default: the checkpoint's own)")
     add("--stack", metavar="S", default="torch", help="such as openvino (default: %(default)s)")
+    add("--url", help="judge a running server; MODEL is the checkpoint that its model was made from")
+    add("--artifact", metavar="FILE", help="the file that is served (default: the one it names)")
+    add("--api-key", metavar="KEY", help="the server's key (default: OPENAI_API_KEY)")
+    add("--served-name", metavar="NAME", help="the server's name for the model, if it has several")
     add("--python", metavar="P", help="the interpreter that has the stack (default: this one)")
     add(
         "--reference-python",
@@ -72,6 +77,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def _write_matrix(options: argparse.Namespace, folder: Path, console: "Console") -> Path:
     from conformance.quickstart.one_model import HEADING, CheckArguments, Unusable, matrix_for
+    from conformance.quickstart.running_server import KEY_VARIABLE
 
     dtypes = [each for typed in options.dtype or () for each in typed.split(",")]
     given = CheckArguments(
@@ -83,7 +89,12 @@ def _write_matrix(options: argparse.Namespace, folder: Path, console: "Console")
         trust_remote_code=options.trust_remote_code,
         reference_python=options.reference_python,
         prompts=options.prompts or [],
+        artifact=options.artifact,
+        url=options.url,
+        served_name=options.served_name,
     )
+    if options.api_key:  # the matrix names the variable, so that no file holds the key
+        os.environ[KEY_VARIABLE] = options.api_key
     file = folder / "check.toml"
     try:
         if file.exists() and not file.read_bytes().startswith(HEADING.strip().encode()):
@@ -114,7 +125,12 @@ def _explained(run: "Run", folder: Path, options: argparse.Namespace) -> Path | 
     target = run.header.targets[run.cases[0].target]
     words = ["conformance", "check", options.model, "--device", target.device]
     words += [w for dtype in dict.fromkeys(c.dtype for c in run.cases) for w in ("--dtype", dtype)]
-    words += ["--stack", target.stack] * (target.stack != "torch")
+    if options.url:
+        words += ["--url", str(target.options["url"])]
+    elif target.stack != "torch":
+        words += ["--stack", target.stack]
+    words += ["--artifact", options.artifact] * bool(options.artifact)
+    words += ["--served-name", options.served_name] * bool(options.served_name)
     words += ["--python", options.python] if options.python else []
     words += ["--trust-remote-code"] * options.trust_remote_code
     words += ["--reference-python", options.reference_python] * bool(options.reference_python)

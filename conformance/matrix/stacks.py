@@ -27,7 +27,7 @@ def _web_address(url: str) -> str:
     if parts.username or parts.query:
         raise ValueError(
             "results record the address, so it must have no password and no query; "
-            "give the key in `api_key`."
+            "give the key in `api_key`, or in --api-key."
         )
     return parts.geturl()
 

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tomli_w
@@ -16,6 +16,8 @@ from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
 from conformance.matrix.stacks import STACKS
 from conformance.matrix.variables import literal
+from conformance.quickstart import running_server
+from conformance.results.wording.text import one_line
 from conformance.supervisor import environments
 from conformance.supervisor.client import Worker
 from conformance.supervisor.errors import WorkerError, WorkerRefused
@@ -44,10 +46,17 @@ class CheckArguments:
     trust_remote_code: bool
     reference_python: str | None
     prompts: list[str]
+    artifact: str | None = None
+    url: str | None = None
+    served_name: str | None = None
 
 
 def matrix_for(given: CheckArguments, say: Callable[[str], None]) -> str:
     """The text of a matrix file. Raises Unusable."""
+    if given.url is not None:
+        given = _with_its_server(given, given.url, say)
+    elif given.served_name:
+        raise Unusable("--served-name is about a server: add --url.")
     device = given.device or _best_device(given, say)
     if not (dtypes := given.dtypes):
         dtypes = [_own_dtype(_cell(given, device, None), say)]
@@ -57,6 +66,40 @@ def matrix_for(given: CheckArguments, say: Callable[[str], None]) -> str:
             "is tested. To test a trained model, give its Hub id (OWNER/NAME) or its folder."
         )
     return _text(given, device, dtypes)
+
+
+def _with_its_server(
+    given: CheckArguments, typed: str, say: Callable[[str], None]
+) -> CheckArguments:
+    if names.folded(given.stack) not in ("torch", "openai"):
+        raise Unusable("--url names a server, which has no other stack: remove --stack.")
+    if "architecture" in _model(given)[1]:
+        raise Unusable(
+            f"There is no folder {given.model!r}. MODEL is the checkpoint that the server's model "
+            "was made from: give its Hub id (OWNER/NAME) or its folder."
+        )
+    try:
+        urls = running_server.candidates(typed)
+    except ValueError:
+        raise Unusable("--url: write it like http://localhost:8080.") from None
+    device, name = given.device or "cpu", given.served_name
+    cell = _cell(replace(given, stack="openai", url=urls[0]), device, given.dtypes)
+    found = running_server.surveyed(cell, urls, name or given.model, Unusable)
+    name = name or running_server.served_name(found, given.model, Unusable)
+    if not (dtypes := given.dtypes):
+        if not found.dtype:
+            raise Unusable(
+                "The server does not show the dtype of its model. Name it with --dtype (bf16, "
+                "fp16, fp32, int8, int4, or native for a quantised checkpoint), or give a copy of "
+                "its GGUF file with --artifact."
+            )
+        dtypes = [found.dtype]
+        say(one_line(f"The server's dtype is {found.dtype}, according to {found.dtype_from}."))
+    if not given.device:
+        say("A server does not show its device, so the results say cpu. --device names another.")
+    return replace(
+        given, stack="openai", device=device, dtypes=dtypes, url=found.url, served_name=name
+    )
 
 
 def _text(given: CheckArguments, device: str, dtypes: list[str] | None) -> str:
@@ -72,10 +115,23 @@ def _text(given: CheckArguments, device: str, dtypes: list[str] | None) -> str:
         target["env"] = {"PT_HPU_LAZY_MODE": "0"}  # stock torch has no lazy mode
     name = kind if stack in ("torch", kind) else f"{stack if stack in STACKS else 'custom'}-{kind}"
     model_name, model = _model(given)
+    if given.artifact is not None:
+        if not os.path.exists(path := os.path.abspath(os.path.expanduser(given.artifact))):
+            raise Unusable(f"--artifact: there is no {given.artifact}.")
+        model["artifact"] = literal(path)
+    if given.url:
+        name, target["options"] = "server", _server_options(given.url, given.served_name)
     matrix: Settings = {"models": {model_name: model}, "targets": {_name(name): target}}
     if given.prompts:
         matrix["prompts"] = [literal(os.path.abspath(os.path.expanduser(f))) for f in given.prompts]
     return HEADING + tomli_w.dumps(matrix)
+
+
+def _server_options(url: str, served_name: str | None) -> Settings:
+    options = {"url": literal(url), **({"model": literal(served_name)} if served_name else {})}
+    if os.environ.get(running_server.KEY_VARIABLE, "").strip():
+        options["api_key"] = f"${{{running_server.KEY_VARIABLE}}}"
+    return options
 
 
 def _interpreter(typed: str) -> str:
@@ -88,6 +144,11 @@ def _model(given: CheckArguments) -> tuple[str, Settings]:
     if os.path.isfile(path):
         if path.suffix.lower() == ".toml":
             raise Unusable(f"{typed} is a matrix: give it to `conformance run`.")
+        if path.suffix.lower() == ".gguf":
+            raise Unusable(
+                f"{typed} is a file for a server. Name the checkpoint that it was made from, and "
+                "give the server that has loaded it with --url."
+            )
         raise Unusable(f"{typed} is a file: name the folder that holds the model's config.json.")
     trust = {"trust_remote_code": True} if given.trust_remote_code else {}
     if typed and os.path.isdir(path):
@@ -118,10 +179,12 @@ def _cell(given: CheckArguments, device: str, dtypes: list[str] | None) -> CellP
             key = error.key[2] if error.key[2:] else None
             if key == "reference":
                 key = "reference-python"
-            if key == "options":
+            if key == "options" and given.url:
+                key = "api-key" if error.key[-1] == "api_key" else "url"
+            elif key == "options":
                 raise Unusable(
-                    f"The {given.stack} stack needs options, which only a matrix can give: "
-                    "`conformance init` writes one to start from."
+                    f"The {given.stack} stack needs options: give a running server with --url. "
+                    "Only a matrix can give others; `conformance init` writes one to start from."
                 ) from None
             flag = f"--{str(key).removesuffix('s')}: " if key else ""
             raise Unusable(flag + error.problem if error.key else str(error)) from None

@@ -6,7 +6,9 @@ import pytest
 
 from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
+from conformance.quickstart.running_server import candidates, served_name
 from conformance.results.secrets.harmless import Place, published
+from conformance.worker.protocol.servers import ServerSurvey
 from conformance.worker.protocol.server_command import filled_in, key_of, on_loopback
 
 PORT = ["--port", "{port}"]
@@ -94,3 +96,18 @@ def test_only_harmless_arguments_are_published():
     assert published({"command": plain}, Place.OPTIONS) == {"command": plain}
     for pair in (["-hft", "1234"], ["--login", "hunter2"], ["--config", '{"password": "a"}']):
         assert published({"command": ["s", *pair]}, Place.OPTIONS)["command"][2] == "***"
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["host:80", " http://host:80/ ", "http://host:80/v1/", "host:80/v1/chat/completions", "host:80/#/"],
+)
+def test_a_url_is_taken_as_people_type_it(typed):
+    assert candidates(typed)[0] == "http://host:80/v1"
+
+
+def test_one_of_several_models_must_be_chosen():
+    several = ServerSurvey("url", ["org/a", "org/b"])
+    assert served_name(several, "org/b", ValueError) == "org/b"
+    with pytest.raises(ValueError, match="choose one with --served-name"):
+        served_name(several, "org/c", ValueError)

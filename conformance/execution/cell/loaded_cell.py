@@ -26,7 +26,7 @@ from conformance.worker.protocol.hosts import (
 from conformance.worker.protocol.loading import Load, LoadReport
 from conformance.worker.protocol.placement import Compilations, TakeTiming
 from conformance.worker.protocol.quantisation import DigestMatrices, SaveMatrix
-from conformance.worker.protocol.software import DescribeServer, ServerFacts
+from conformance.worker.protocol.servers import DescribeServer, ServerFacts
 from conformance.worker.protocol.verdicts import Blame, Cause
 
 # Requests that only fetch data. A second try does not repeat them, so they are not remembered.

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, Protocol, get_type_hints
 
 from conformance.worker.protocol.records import from_plain, to_plain
-from conformance.worker.protocol.software import ProbeReport, ServerFacts
+from conformance.worker.protocol.servers import ServerFacts
+from conformance.worker.protocol.software import ProbeReport
 
 
 class RunEvents(Protocol):

@@ -35,7 +35,8 @@ from conformance.results.wording.phrases import some_of
 from conformance.results.wording.text import one_line
 from conformance.supervisor import environments
 from conformance.worker.protocol.records import to_plain
-from conformance.worker.protocol.software import ProbeReport, ServerFacts
+from conformance.worker.protocol.servers import UNNAMED, ServerFacts
+from conformance.worker.protocol.software import ProbeReport
 
 _RESERVE_BYTES = 256 << 10  # to finish on a full disk; as much again for each 1,000 cases
 
@@ -122,7 +123,7 @@ class RunRecorder:
             settings = {name: one_line(clean(text)) for name, text in facts.settings.items()}
             # An unknown server's version is a fingerprint, which may differ between its replicas.
             was, now_is = (each.get(facts.name) for each in (before.versions, versions))
-            is_another = facts.name != facts.UNNAMED and was and now_is and was != now_is
+            is_another = facts.name != UNNAMED and was and now_is and was != now_is
             files = {each.get("file") for each in (before.served.get(model, {}), settings)}
             if is_another or len(files - {None}) > 1:
                 self._refuse_to_mix(f"The server of {target}, or the file that it serves, has")

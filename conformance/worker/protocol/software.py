@@ -1,7 +1,7 @@
 """What a Python has installed, and which device it finds."""
 
 from dataclasses import field
-from typing import ClassVar, Optional
+from typing import Optional
 
 from .checkpoints import ModelFiles
 from .frames import ModelRequest, Request
@@ -9,20 +9,6 @@ from .records import Record
 from .stacks import StackSpec
 
 COMPUTING_PACKAGES = ("torch", "transformers", "tokenizers")
-
-
-class ServerFacts(Record):
-    """What a server says of itself. It may say nothing."""
-
-    UNNAMED: ClassVar[str] = "server"
-
-    name: str
-    version: str = ""
-    settings: dict[str, str] = field(default_factory=dict)  # its file among them
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return {self.name: self.version} if self.version else {}
 
 
 class ProbeReport(Record):
@@ -79,10 +65,6 @@ class Probe(Request[ProbeReport]):
     """Look for the device. That may acquire a card."""
 
     stack: StackSpec
-
-
-class DescribeServer(ModelRequest[ServerFacts]):
-    """Ask the server that holds the model what it is."""
 
 
 class Requirements(Request[Packages]):

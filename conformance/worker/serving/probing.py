@@ -15,14 +15,13 @@ from typing import Any
 from .. import vendors
 from ..protocol.frames import Refusal, lacking
 from ..protocol.handlers import handles, handles_with_model
+from ..protocol.servers import DescribeServer, ServerFacts, ServerSurvey, SurveyServer
 from ..protocol.software import (
     DescribeEnvironment,
-    DescribeServer,
     Packages,
     Probe,
     ProbeReport,
     Requirements,
-    ServerFacts,
     Software,
 )
 from ..protocol.stacks import DEVICE_KINDS, StackSpec
@@ -70,6 +69,15 @@ def probe(stack: StackSpec) -> ProbeReport:
 @handles_with_model(DescribeServer)
 def describe_server(loaded: Any) -> ServerFacts:
     return loaded.stack.facts()
+
+
+@handles(SurveyServer)
+def survey_server(
+    urls: list[str], api_key: str | None, model: str | None, artifact: str | None
+) -> ServerSurvey:
+    from ..vendors.openai.survey import survey  # late: no other stack needs it
+
+    return survey(urls, api_key, model, artifact)
 
 
 @handles(Requirements)

@@ -7,40 +7,47 @@ from typing import Any
 
 from ...protocol.frames import Refusal
 from ...protocol.records import Settings
-from ...protocol.software import ServerFacts
+from ...protocol.replies import EngineKind
+from ...protocol.servers import UNNAMED, ServerFacts
 from ..engines.http import Client, RequestRejected, ServerError
+from .abilities import kind_of
 
 _LONGEST = 200
 
 
+def listed_models(client: Client) -> list[Settings]:
+    try:
+        return [each for each in client.ask("/models")["data"] if "id" in dict(each)]
+    except (RequestRejected, LookupError, TypeError, ValueError):
+        return []
+
+
 def facts_of(client: Client, model: str | None, may_generate: bool) -> ServerFacts:
     """Only named fields are read, since a server's report of itself may hold its key."""
-    listed = _inside(_answer(client, "/models"), "data")
-    models = [each for each in listed if isinstance(each, dict)] if type(listed) is list else []
-    entry = next((each for each in models if model in (None, each.get("id"))), {})
-    root, owner = client.above("/v1"), entry.get("owned_by")
-    if owner == "llamacpp":
+    models = listed_models(client)
+    entry = next((each for each in models if model in (None, each["id"])), {})
+    root, kind = client.above("/v1"), kind_of(models)
+    if kind is EngineKind.LLAMA_SERVER:
         props = _answer(root, "/props")
         return _facts(
-            "llama-server",
+            kind.value,
             props.get("build_info"),
             file=props.get("model_path"),
             context=_inside(props, "default_generation_settings", "n_ctx"),
             slots=props.get("total_slots"),
         )
-    if owner in ("vllm", "sglang"):
-        version = _answer(root, "/version" if owner == "vllm" else "/get_server_info").get(
-            "version"
-        )
-        return _facts(owner, version, file=entry.get("root"), context=entry.get("max_model_len"))
+    if kind is not EngineKind.OTHER:
+        told = _answer(root, "/version" if kind is EngineKind.VLLM else "/get_server_info")
+        file, context = entry.get("root"), entry.get("max_model_len")
+        return _facts(kind.value, told.get("version"), file, context=context)
     if not may_generate:
-        return ServerFacts(ServerFacts.UNNAMED)
+        return ServerFacts(UNNAMED)
     name = model or entry.get("id")
     request = {"model": name, "prompt": "Hello", "max_tokens": 1, "temperature": 0}
     version = _answer(client, "/completions", request).get("system_fingerprint")
     if version == "fp_ollama":
         return _facts("ollama", _answer(root, "/api/version").get("version"), model=name)
-    return _facts(ServerFacts.UNNAMED, version, model=name)
+    return _facts(UNNAMED, version, model=name)
 
 
 def _facts(name: str, version: Any, file: Any = None, **settings: Any) -> ServerFacts:

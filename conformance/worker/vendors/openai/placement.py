@@ -42,6 +42,7 @@ class Shown:
     kind: str | None = None  # of device
     stored: str | None = None  # a float dtype, or the server's name for a quantised format
     layers: tuple[int, int] | None = None  # how many are on the card, and how many there are
+    compute: str | None = None  # the float dtype, if it is not one that a file decides
 
     @property
     def is_whole(self) -> bool:
@@ -50,10 +51,9 @@ class Shown:
 
 def shown_in(log: str) -> Shown:
     if vllm := _VLLM.search(log):
-        stored = vllm["dtype" if vllm["quantization"] == "None" else "quantization"]
-        return Shown(
-            {"tpu": "xla"}.get(vllm["device"], vllm["device"]), _FLOATS.get(stored, stored)
-        )
+        kind, compute = {"tpu": "xla"}.get(vllm["device"], vllm["device"]), _FLOATS.get(vllm["dtype"])
+        stored = compute if vllm["quantization"] == "None" else vllm["quantization"]
+        return Shown(kind, stored, compute=compute)
     # llama-server first tries loads that allocate nothing. A draft model comes after the model.
     for load in log.split("loaded meta data with")[1:]:
         lines = "\n".join(line for line in load.splitlines() if "load_tensors: " in line)

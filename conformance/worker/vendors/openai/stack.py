@@ -9,7 +9,7 @@ from typing import Any
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.engines import NO_SERVER
 from ...protocol.server_command import PLACEHOLDER, key_of
-from ...protocol.software import ServerFacts
+from ...protocol.servers import ServerFacts
 from ...stacks import base
 from ..engines.http import Client, RequestRejected, ServerError
 from .identity import facts_of
@@ -75,6 +75,8 @@ class Stack(base.Stack):
             self._server = ServerProcess(command, files)
             self._server.start()
             self._shown = shown_in(self._server.log())
+            if self._shown.compute:
+                self.wanted = {"compute": self._shown.compute, **self.wanted}
             self.reports_placement = self._shown.is_whole
             key = self.options["api_key"] or key_of(command, os.environ)
             self.options = {**self.options, "url": self._server.url, "api_key": key}
