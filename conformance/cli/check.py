@@ -25,7 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help="such as cuda:1, hpu or cpu (default: the best one present)")
     add("--dtype", metavar="T", action="append", help="repeatable (default: the checkpoint's own)")
     add("--stack", metavar="S", default="torch", help="such as openvino (default: %(default)s)")
-    add("--url", help="judge a running server; MODEL is the checkpoint that its model was made from")
+    add(
+        "--url", help="judge a running server; MODEL is the checkpoint that its model was made from"
+    )
     add("--artifact", metavar="FILE", help="the file that is served (default: the one it names)")
     add("--api-key", metavar="KEY", help="the server's key (default: OPENAI_API_KEY)")
     add("--served-name", metavar="NAME", help="the server's name for the model, if it has several")

@@ -8,8 +8,8 @@ from conformance.matrix.layers import MatrixError
 from conformance.matrix.read import read_matrix
 from conformance.quickstart.running_server import candidates, served_name
 from conformance.results.secrets.harmless import Place, published
-from conformance.worker.protocol.servers import ServerSurvey
 from conformance.worker.protocol.server_command import filled_in, key_of, on_loopback
+from conformance.worker.protocol.servers import ServerSurvey
 
 PORT = ["--port", "{port}"]
 
@@ -100,7 +100,13 @@ def test_only_harmless_arguments_are_published():
 
 @pytest.mark.parametrize(
     "typed",
-    ["host:80", " http://host:80/ ", "http://host:80/v1/", "host:80/v1/chat/completions", "host:80/#/"],
+    [
+        "host:80",
+        " http://host:80/ ",
+        "http://host:80/v1/",
+        "host:80/v1/chat/completions",
+        "host:80/#/",
+    ],
 )
 def test_a_url_is_taken_as_people_type_it(typed):
     assert candidates(typed)[0] == "http://host:80/v1"

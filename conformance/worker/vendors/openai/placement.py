@@ -51,7 +51,10 @@ class Shown:
 
 def shown_in(log: str) -> Shown:
     if vllm := _VLLM.search(log):
-        kind, compute = {"tpu": "xla"}.get(vllm["device"], vllm["device"]), _FLOATS.get(vllm["dtype"])
+        kind, compute = (
+            {"tpu": "xla"}.get(vllm["device"], vllm["device"]),
+            _FLOATS.get(vllm["dtype"]),
+        )
         stored = compute if vllm["quantization"] == "None" else vllm["quantization"]
         return Shown(kind, stored, compute=compute)
     # llama-server first tries loads that allocate nothing. A draft model comes after the model.
