@@ -34,6 +34,7 @@ from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
 from .api import Api, OllamaApi, Reply, prompt_mismatch
 from .dialects import LlamaDialect
+from .identity import listed_models
 from .passages import score_passage
 from .served_file import named_file
 
@@ -60,7 +61,7 @@ class Server(Engine):
     def __init__(self, stack: Stack, files: ModelFiles) -> None:
         super().__init__(stack, files)
         self._client = client = Client(stack.options["url"], stack.options["api_key"])
-        models = _models(client)
+        models = listed_models(client)
         self.engine_kind = kind_of(models)
         self._api = neutral_api(Api(client, stack.options["model"] or _only_model(models)))
         self._can = abilities_of(self._api, self.engine_kind, self.tokenizer)
@@ -258,13 +259,6 @@ class Server(Engine):
 
 def _with_gap(gap: str, observed: Observed) -> Observed:
     return replace(observed, gaps=[gap, *observed.gaps])
-
-
-def _models(client: Client) -> list[Settings]:
-    try:
-        return [each for each in client.ask("/models")["data"] if "id" in dict(each)]
-    except (RequestRejected, LookupError, TypeError, ValueError):
-        return []
 
 
 def _context(models: list[Settings], api: Api) -> int | None:
