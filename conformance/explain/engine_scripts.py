@@ -14,6 +14,7 @@ from conformance.references.service import ReferenceService
 from conformance.results.outcome import Outcome
 from conformance.worker.protocol.engines import TextOf
 from conformance.worker.protocol.records import Floats, Settings
+from conformance.worker.protocol.server_command import paths_of
 from conformance.worker.protocol.tokenizer import DecodeIds
 from conformance.worker.protocol.verdicts import Evidence
 
@@ -36,7 +37,7 @@ def candidates(
     if plan.target.declaration.runs_the_model:
         files = service.checkpoints.of_target(plan).files
         values["folder"] = files.artifact or files.folder
-        values["placeholders"] = {"{artifact}": files.artifact or "", "{source}": files.folder}
+        values["placeholders"] = paths_of(files)
     if wrong is None:
         yield {**values, "text": shipped.fixture("prompts")["sample"]["text"]}
         return

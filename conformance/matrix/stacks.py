@@ -210,7 +210,8 @@ class StackDeclaration:
             return self
         hidden = dict(self.cannot)
         del hidden[Feature.PLACEMENT]  # its log may show that
-        return replace(self, starts_server=True, cannot=hidden)
+        advice = "Correct `device` or `cards`, or the list of cards in the target's `env`."
+        return replace(self, starts_server=True, cannot=hidden, when_absent=advice)
 
     @property
     def runs_the_model(self) -> bool:

@@ -17,7 +17,7 @@ from conformance.worker.protocol.software import DescribeEnvironment
 from conformance.worker.vendors.openai import ports
 from tests.support.processes import HEALTHY, gone
 from tests.support.running import CHECKOUT, SUPPORT
-from tests.support.servers import wait_until
+from tests.support.servers import sshd, wait_until
 
 STARTS_IT = """
 from conformance_worker.protocol.checkpoints import ModelFiles
@@ -78,6 +78,13 @@ def test_no_process_is_left(toy, launcher, killed):
         process = psutil.Process(start["worker"])
         (process if killed == "the worker" else process.parent()).kill()
     assert gone(start["pids"])
+
+
+def test_no_process_is_left_when_ssh_is_killed(toy, tmp_path_factory):
+    with sshd(tmp_path_factory.mktemp("sshd")) as ssh:
+        (worker := toy.worker(launcher=ssh)).ask(DescribeEnvironment(), 60)
+        worker._connection.process.kill()
+        assert gone(toy.starts()[0]["pids"])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -1,6 +1,7 @@
 """`options.command` in a matrix: its mistakes, its paths, its placeholders and its secrets."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from conformance.quickstart.running_server import candidates, served_name
 from conformance.results.secrets.harmless import Place, published
 from conformance.worker.protocol.server_command import filled_in, key_of, on_loopback
 from conformance.worker.protocol.servers import ServerSurvey
+from conformance.worker.serving.cards import _for_a_server
 
 PORT = ["--port", "{port}"]
 
@@ -49,7 +51,7 @@ def test_files_count_from_the_matrix(tmp_path):
     assert command == [*anchored, "org/model", "-c", "512", *PORT]
 
 
-def test_only_the_three_placeholders_are_filled_in():
+def test_only_our_placeholders_are_filled_in():
     command = ["--port={port}", '{"model": "{source}", "n": {}}', "{artifact}", "{other}"]
     values = {"port": "1", "source": "/s", "artifact": r"C:\{port}"}
     expected = ["--port=1", '{"model": "/s", "n": {}}', r"C:\{port}", "{other}"]
@@ -117,3 +119,23 @@ def test_one_of_several_models_must_be_chosen():
     assert served_name(several, "org/b", ValueError) == "org/b"
     with pytest.raises(ValueError, match="choose one with --served-name"):
         served_name(several, "org/c", ValueError)
+
+
+@pytest.mark.parametrize(
+    ("count", "listed", "index", "ids"),
+    [
+        (3, "", "", ["0", "1"]),  # the third is of another make
+        (3, "", "1", ["1"]),
+        (2, "4,7", "1", ["7"]),
+        (2, "", "2", []),
+        (1, "", "", ["0"]),
+        (0, "", "", ["0"]),  # a CPU build of torch
+        (0, "4,7", "", ["4", "7"]),
+    ],
+)
+def test_a_servers_card_is_always_masked_and_never_tried(monkeypatch, count, listed, index, ids):
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    backend = SimpleNamespace(kind="cuda", card_name=["H100", "H100", "T4"].__getitem__)
+    cards = _for_a_server(backend, count, index, wanted=1)
+    assert (cards.ids, cards.mask, cards.has_canary) == (ids, "CUDA_VISIBLE_DEVICES", False)

@@ -5,11 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from .checkpoints import ModelFiles
+
 LOOPBACK = "127.0.0.1"
-PLACEHOLDER = re.compile(r"\{(port|artifact|source)\}")
+PLACEHOLDER = re.compile(r"\{(port|artifact|source|tokenizer)\}")
 _KEY = re.compile(r"""--api[-_]key[= ]+["']?([^\s,"']+)""")  # llama-server takes several: a,b
 _KEY_VARIABLES = ("LLAMA_API_KEY", "VLLM_API_KEY")
 _VLLM = re.compile(r"(.*[/\\])?vllm(\.exe|\.entrypoints\.[\w.]+)?")
+
+
+def paths_of(files: ModelFiles) -> dict[str, str]:
+    """What each placeholder but {port} stands for."""
+    return {"artifact": files.artifact or "", "source": files.folder, "tokenizer": files.tokenizer}
 
 
 def filled_in(command: list[str], values: Mapping[str, str]) -> list[str]:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from ...protocol import channel, guard
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.frames import Inapplicable, Refusal, ServerGone, in_words
-from ...protocol.server_command import LOOPBACK, filled_in, on_loopback, why_unusable
+from ...protocol.server_command import LOOPBACK, filled_in, on_loopback, paths_of, why_unusable
 from ...protocol.verdicts import Cause
 from ..vllm.warm_up import bytes_written, progress_while_writing
 from . import ports
@@ -43,7 +43,7 @@ class ServerProcess:
     def __init__(self, command: list[str], files: ModelFiles) -> None:
         if problem := why_unusable(command, files.artifact):
             raise Refusal(problem)
-        self._values = {"artifact": files.artifact or "", "source": files.folder}
+        self._values = paths_of(files)
         self._command = on_loopback(command)
         descriptor, self._log = tempfile.mkstemp(".log", "server-", os.getcwd())
         os.close(descriptor)
@@ -148,7 +148,7 @@ class ServerProcess:
                 has_ended = self._process.poll() is not None
                 if ports.is_open(self.port):
                     if ports.is_held_by(ports.family_of(self._process.pid), self.port):
-                        if self._status("/v1/models", 1) not in (None, 503):
+                        if self._status("/v1/models", channel.timeout / 10) not in (None, 503):
                             return True
                     elif ports.is_open(self.port):  # or it was ours, and has just ended
                         return False
