@@ -17,7 +17,8 @@ from ...protocol.server_command import LOOPBACK
 from ..engines.http import Client, RequestRejected, ServerError
 from . import ports
 
-_NO_ANSWER = (RequestRejected, ServerError, Refusal, LookupError, TypeError, AttributeError)
+_NO_ANSWER = (RequestRejected, ServerError, Refusal, TimeoutError)
+_ANOTHER_FORM = (LookupError, TypeError, ValueError, AttributeError)
 _THIS_HOST = (LOOPBACK, "localhost", "::1", "0.0.0.0")
 _ENGINES = (b"libtorch", b"ggml", b".gguf")  # a tunnel's or a proxy's process maps none of these
 
@@ -26,7 +27,7 @@ def named_file(client: Client, model: str, options: Settings) -> NamedFile:
     """vLLM names it in /v1/models, and llama-server in /props."""
     name: Any = None
     size = None
-    with contextlib.suppress(*_NO_ANSWER, ValueError):
+    with contextlib.suppress(*_NO_ANSWER, *_ANOTHER_FORM):
         listed = client.ask("/models")["data"]
         (entry,) = listed if len(listed) == 1 else (each for each in listed if each["id"] == model)
         name = None if entry.get("parent") else entry.get("root")  # an adapter has a parent
