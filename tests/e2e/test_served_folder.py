@@ -1,0 +1,74 @@
+"""A quantised folder as a server's artifact. tests/stacks/test_vllm_artifact.py has real vLLM."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.worker.reference.quantisation.distances import measure_artifact
+from conformance.worker.reference.quantisation.float_copy import dequantise
+from tests.support.checkpoints import small_checkpoint
+from tests.support.completions_server import serving
+from tests.support.folders import in_int8
+
+LAYER = "model.layers.1"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return small_checkpoint(tmp_path_factory.mktemp("parent") / "mini")
+
+
+def doubled(tensors):
+    tensors[f"{LAYER}.mlp.up_proj.weight_scale"][3] *= 2
+
+
+def smoothed(tensors):
+    tensors[f"{LAYER}.post_attention_layernorm.weight"] /= 2
+    for name in ("up", "gate"):
+        tensors[f"{LAYER}.mlp.{name}_proj.weight"] *= 2
+
+
+def measured(files, folder, **how):
+    return measure_artifact(replace(files, artifact=str(in_int8(files.folder, folder, **how))))
+
+
+def test_one_wrong_scale_is_far(files, tmp_path):
+    ratios = measured(files, tmp_path / "bad", after=doubled).ratios
+    assert [name for name in ratios if ratios[name] > 1.01] == [f"{LAYER}.mlp.up_proj.weight"]
+
+
+def test_scales_that_were_moved_on_purpose_are_no_damage(files, tmp_path):
+    found = measured(files, tmp_path / "smooth", before=smoothed)
+    assert found.is_rescaled and not found.ratios
+
+
+@pytest.mark.slow
+def test_a_server_is_judged_against_the_folders_own_weights(run, files, tmp_path):
+    folders = {
+        "good": {},
+        "smooth": {"before": smoothed},
+        "damaged": {"after": doubled},
+        "epsilon": {"rms_norm_eps": 0.01},
+    }
+    matrix = 'checks = ["weights", "decode"]\ndtypes = ["native"]\n'
+    for name, how in folders.items():
+        folder = in_int8(files.folder, tmp_path / name, **how)
+        matrix += f"[models.{name}]\nsource = '{files.folder}'\ntokenizer = '{files.tokenizer}'\n"
+        matrix += f"artifact = '{folder}'\n"
+    copy = Path(dequantise(ModelFiles(str(tmp_path / "good")), str(tmp_path / "copy")))
+    shutil.copytree(files.tokenizer, copy / "tokenizer")
+    with serving(copy) as url:
+        for name in ("ids", "skewed"):
+            matrix += f"[targets.{name}]\ndevice = 'cpu'\nstack = 'openai'\n"
+            matrix += f"options.url = '{url(name)}'\n"
+        done = run(matrix, "-k", "-ids- or good")
+    for name in ("good", "smooth"):
+        assert done.not_passed(model=name, target="ids") == []
+        assert done.case(model=name, target="ids", check="decode")["evidence"] == "logits"
+    assert "moved scales" in " ".join(done.case(model="smooth", check="weights")["gaps"])
+    assert done.case(target="skewed", check="decode")["cause"] == "mismatch"
+    assert "up_proj" in done.case(model="damaged", check="weights")["message"]
+    assert "rms_norm_eps is 0.01" in done.case(model="epsilon", check="weights")["message"]

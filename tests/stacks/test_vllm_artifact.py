@@ -1,0 +1,38 @@
+"""A compressed-tensors folder on vLLM's CPU build, against the truth of its own weights."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.stacks.test_vllm import in_process, vllm_server
+from tests.support.checkpoints import model_table, small_checkpoint
+from tests.support.folders import in_int8
+from tests.support.stack_questions import target
+
+CHECKS = 'checks = ["weights", "decode"]\n'
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    files = small_checkpoint(folder / "mini", num_key_value_heads=2)
+    artifact = in_int8(files.folder, folder / "int8", rounds_inputs=True, dtype="bfloat16")
+    return replace(files, artifact=str(artifact))
+
+
+def assert_sharp(finished, files):
+    assert finished.not_passed() == []
+    case = finished.case(check="decode")
+    print(case["scheme"], case["tolerance_used"])
+    assert case["evidence"] == "logits" and files.artifact in case["message"]
+
+
+def test_an_artifact_in_process(run, files):
+    model = model_table(files, f"artifact = '{files.artifact}'")
+    assert_sharp(run(CHECKS + model + in_process("native")), files)
+
+
+def test_a_server_of_this_host_needs_no_artifact(run, files, tmp_path):
+    with vllm_server(replace(files, folder=files.artifact), tmp_path / "server.log") as url:
+        served = target("served", "openai", ["int8"], keys=f'options.url = "{url}"')
+        assert_sharp(run(CHECKS + model_table(files) + served), files)
