@@ -48,6 +48,7 @@ def write_gguf(folder, path, metadata=None):
     """In f16, from a model with a byte-level BPE. `metadata` replaces the values of its keys."""
     folder = Path(folder)
     config = json.loads((folder / "config.json").read_bytes())
+    config = config.get("text_config", config)
     kind = config["model_type"].removesuffix("_text").replace("_", "")
     out = gguf.GGUFWriter(path, "llama" if kind in ("mistral", "mixtral") else kind)
     out.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
@@ -112,6 +113,9 @@ def _tensors(weights, architecture, config):
     names = gguf.get_tensor_name_map(number, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     for name, weight in weights.items():
+        if name.startswith(("vision_tower.", "multi_modal_projector.")):
+            continue
+        name = name.removeprefix("language_model.")
         if ".experts.0." in name:
             count = config.get("num_local_experts") or config["num_experts"]
             each = (name.replace(".experts.0.", f".experts.{at}.") for at in range(count))
@@ -143,7 +147,7 @@ def _add_tokenizer(out, folder, config):
     out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     if config.get("bos_token_id") is not None:
         out.add_bos_token_id(config["bos_token_id"])
-    ends = config["eos_token_id"]
+    ends = config.get("eos_token_id") or ids[settings["eos_token"]]
     for add, token in zip(
         (out.add_eos_token_id, out.add_eot_token_id),
         ends if isinstance(ends, list) else [ends],

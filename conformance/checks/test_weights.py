@@ -5,10 +5,11 @@ import pytest
 from conformance.catalogue import Feature
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.served_file import Served
-from conformance.oracle.scheme import judge_settings
+from conformance.oracle.scheme import judge_settings, perhaps_moved
 from conformance.oracle.trace import Finding
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
+from conformance.results.wording.phrases import some_of
 from conformance.worker.protocol.verdicts import Blame, Cause
 
 
@@ -54,9 +55,16 @@ def _judge_served_file(cell: Cell, served: Served, weights: Finding | None) -> N
     settings = f"The {file.settings} settings of {served.path} are the checkpoint's"
     if distances.is_rescaled:
         cell.leaves_gap("The quantiser moved scales between tensors, so no rows were compared.")
+    else:
+        cell.judge(weights)
+    if moved := perhaps_moved(distances):
+        cell.leaves_gap(
+            f"Rows of {some_of(moved)} are further from the checkpoint than rounding explains. "
+            "GPTQ moves rows on purpose, so damage to them would show only in the logits."
+        )
+    if moved or distances.is_rescaled:
         cell.compare(*cell.reference("weights").paths)
         cell.passed(f"{settings}, and the logits are as close as its rounding allows.")
     else:
-        cell.judge(weights)
         tensors = f"{len(distances.ratios):,} tensors"
         cell.passed(f"{settings}, and its {tensors} are as close as their rounding allows.")

@@ -1,7 +1,7 @@
 """Judge a quantised cell's scheme and weights."""
 
 from conformance.oracle.trace import Finding, Judged
-from conformance.worker.protocol.artifacts import Difference, ServedFile
+from conformance.worker.protocol.artifacts import Difference, Distances, ServedFile
 from conformance.worker.protocol.dtypes import FLOAT_DTYPES
 from conformance.worker.protocol.quantisation import Scheme, WantedScheme
 from conformance.worker.protocol.verdicts import Blame, Cause
@@ -9,6 +9,7 @@ from conformance.worker.protocol.verdicts import Blame, Cause
 # The limit on a row's quantisation error, as a multiple of the error of rounding to nearest.
 # docs/quantisation.md has the measured figures.
 WEIGHT_FACTOR = 2.0
+_MOST_MOVED = 0.5  # of a matrix's own size; one that is zero, doubled or unrelated is off by 1
 
 
 def why_not_as_declared(
@@ -48,6 +49,18 @@ def judge_settings(name: str, file: ServedFile) -> Finding:
         sentences = " ".join(map(differing, file.differences))
         problem = f"The settings of {name} are not the checkpoint's. {sentences}"
     return Finding(problem, blame=Blame.MODEL, judged=judged)
+
+
+def perhaps_moved(distances: Distances) -> list[str]:
+    """The matrices, farthest first, with rows past the limit that GPTQ too may have put there."""
+    ratios, shares = distances.ratios, distances.shares
+    far = (name for name in shares if ratios[name] > WEIGHT_FACTOR and shares[name] < _MOST_MOVED)
+    return sorted(far, key=ratios.__getitem__, reverse=True)
+
+
+def decisive_ratios(distances: Distances) -> dict[str, float]:
+    moved = set(perhaps_moved(distances))
+    return {name: ratio for name, ratio in distances.ratios.items() if name not in moved}
 
 
 def judge_weights(ratios: dict[str, float], file: str | None = None) -> Finding:

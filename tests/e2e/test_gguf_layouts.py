@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.servers.gguf_files import edit, llama_program, quantise, write_gguf
@@ -95,7 +96,11 @@ def errors(files, folder, *flags, cache="fp16"):
     return np.median(found, axis=0)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def slow_but(quick, names):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("architecture", slow_but(("llama", "qwen3_moe", "gemma2"), ARCHITECTURES))
 def test_an_architecture_is_read_as_the_server_reads_it(tmp_path, architecture):
     files = converted(tmp_path, architecture, **CONFIGS.get(architecture, {}))
     file = quantise(files.artifact, tmp_path / "q4.gguf", "Q4_K_M")
@@ -103,35 +108,52 @@ def test_an_architecture_is_read_as_the_server_reads_it(tmp_path, architecture):
     assert differences(files) == {}
     assert worst_ratio(files) < 1.3
     server, control = errors(files, tmp_path)
-    print(architecture, server / control, control)
     assert 0.6 < server / control < 1.4
 
 
-@pytest.mark.parametrize(
-    "kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS"]
-)
+@pytest.mark.slow
+def test_gemma_3_is_read_without_its_vision_tower_and_its_spare_rows(tmp_path):
+    text = converted(tmp_path / "text", "gemma3_text", **CONFIGS["gemma3_text"])
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config={**load_config(text).to_dict(), "vocab_size": 1024 + 64},
+        vision_config={**vision, "num_hidden_layers": 1},
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    weights = load_for_reference(text, "fp32").model.model.state_dict()
+    weights["embed_tokens.weight"] = torch.cat([weights["embed_tokens.weight"], torch.zeros(64, 256)])
+    model.model.language_model.load_state_dict(weights)
+    model.save_pretrained(tmp_path / "whole")
+    file = quantise(text.artifact, tmp_path / "q4.gguf", "Q4_K_M")
+    files = ModelFiles(str(tmp_path / "whole"), artifact=str(file))
+    assert differences(files) == {} and worst_ratio(files) < 1.3
+    server, control = errors(files, tmp_path)
+    assert 0.6 < server / control < 1.4
+
+
+KINDS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q5_K", "IQ4_NL", "IQ4_XS")
+
+
+@pytest.mark.parametrize("kind", slow_but(("Q4_0",), KINDS))
 def test_a_type_is_read_and_rounded_as_the_server_does(tmp_path, kind):
     files = tiny(tiny_gguf(kind))
     scheme = schemes.scheme_of(read_header(tiny_gguf(kind)))
     assert kind in scheme.stored_as and scheme.format == "int" + kind.lstrip("IQ")[0]
     assert worst_ratio(files) < 1.3
     server, control = errors(files, tmp_path)
-    print(kind, server / control, control, worst_ratio(files))
     assert 0.6 < server / control < 1.4
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("F32", "fp32"), ("F16", "fp16"), ("BF16", "bf16")])
-def test_a_float_file_has_the_checkpoints_weights(tmp_path, kind, dtype):
+def test_a_float_file_has_the_checkpoints_weights(kind, dtype):
     assert schemes.float_dtype_of(read_header(tiny_gguf(kind))) == dtype
     assert worst_ratio(tiny(tiny_gguf(kind))) <= 1
-    print(kind, errors(tiny(tiny_gguf(kind)), tmp_path))
 
 
 @pytest.mark.parametrize("cache", ["q8_0", "q4_0"])
 def test_the_control_covers_a_quantised_cache(tmp_path, cache):
     flags = ("--flash-attn", "on", "-ctk", cache, "-ctv", cache)
     server, control = errors(tiny(tiny_gguf()), tmp_path, *flags, cache=cache)
-    print(cache, server / control, control)
     assert 0.6 < server / control < 1.5
 
 
@@ -196,6 +218,16 @@ def test_a_damaged_tensor_alone_is_far(tmp_path, kind, tensor, change, name):
     assert [each for each, ratio in ratios.items() if not ratio <= WEIGHT_FACTOR] == [name]
 
 
+def test_an_importance_matrix_may_clip_a_few_weights_but_not_move_a_row(tmp_path):
+    def ratio(change, metadata):
+        tensors = {"blk.1.attn_v.weight": change}
+        return worst_ratio(tiny(edit(tiny_gguf("Q4_0"), tmp_path / "m.gguf", metadata, tensors)))
+
+    calibrated = {"quantize.imatrix.entries_count": 14}
+    assert ratio(spoil_a_block, calibrated) < 1.5 < WEIGHT_FACTOR < ratio(spoil_a_block, {})
+    assert ratio(lambda data: data[[1, 0, *range(2, len(data))]], calibrated) > WEIGHT_FACTOR
+
+
 @pytest.mark.parametrize(
     ("tensors", "words", "cause"),
     [
@@ -253,6 +285,19 @@ def test_scaled_rope_must_be_in_the_file(tmp_path, kind):
     assert errors(files, tmp_path)[0] < 0.01
     lost = edit(files.artifact, tmp_path / "bad.gguf", {"llama.rope.scaling.type": "none"})
     assert differences(replace(files, artifact=lost)) == {"llama.rope.scaling.type": ("none", kind)}
+
+
+def test_phi_3s_long_factors_and_gain_must_be_in_the_file(tmp_path):
+    factors = {"long": np.linspace(1, 9, 32, dtype="f4"), "short": np.linspace(1, 2, 32, dtype="f4")}
+    scaling = {"type": "longrope", **{f"{k}_factor": v.tolist() for k, v in factors.items()}}
+    lengths = {"original_max_position_embeddings": 1024, "max_position_embeddings": 4096}
+    files = converted(tmp_path, "phi3", rope_scaling=scaling, **lengths)
+    gain = {"phi3.rope.scaling.attn_factor": 1.2**0.5}
+    tables = {f"rope_factors_{name}.weight": values for name, values in factors.items()}
+    assert differences(files).keys() == {*gain, *tables}
+    files = replace(files, artifact=str(edit(files.artifact, tmp_path / "m.gguf", gain, tables)))
+    assert differences(files) == {}
+    assert errors(files, tmp_path)[0] < 0.01
 
 
 def test_llama_3s_frequencies_must_be_in_the_file(tmp_path):

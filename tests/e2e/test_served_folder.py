@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.oracle.scheme import decisive_ratios, judge_weights, perhaps_moved
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.reference.quantisation.distances import measure_artifact
 from conformance.worker.reference.quantisation.float_copy import dequantise
@@ -22,7 +23,11 @@ def files(tmp_path_factory):
 
 
 def doubled(tensors):
-    tensors[f"{LAYER}.mlp.up_proj.weight_scale"][3] *= 2
+    tensors[f"{LAYER}.mlp.up_proj.weight_scale"] *= 2
+
+
+def nudged(tensors):
+    tensors[f"{LAYER}.mlp.up_proj.weight_scale"][3] *= 1.05
 
 
 def smoothed(tensors):
@@ -35,9 +40,15 @@ def measured(files, folder, **how):
     return measure_artifact(replace(files, artifact=str(in_int8(files.folder, folder, **how))))
 
 
-def test_one_wrong_scale_is_far(files, tmp_path):
-    ratios = measured(files, tmp_path / "bad", after=doubled).ratios
-    assert [name for name in ratios if ratios[name] > 1.01] == [f"{LAYER}.mlp.up_proj.weight"]
+def test_doubled_scales_are_damage(files, tmp_path):
+    found = measured(files, tmp_path / "bad", after=doubled)
+    assert f"In {LAYER}.mlp.up_proj" in judge_weights(decisive_ratios(found)).problem
+
+
+def test_a_row_that_gptq_may_have_moved_is_left_to_the_logits(files, tmp_path):
+    found = measured(files, tmp_path / "moved", after=nudged)
+    assert perhaps_moved(found) == [f"{LAYER}.mlp.up_proj.weight"]
+    assert judge_weights(decisive_ratios(found)).problem is None
 
 
 def test_scales_that_were_moved_on_purpose_are_no_damage(files, tmp_path):
@@ -50,6 +61,7 @@ def test_a_server_is_judged_against_the_folders_own_weights(run, files, tmp_path
     folders = {
         "good": {},
         "smooth": {"before": smoothed},
+        "moved": {"after": nudged},
         "damaged": {"after": doubled},
         "epsilon": {"rms_norm_eps": 0.01},
     }
@@ -64,11 +76,12 @@ def test_a_server_is_judged_against_the_folders_own_weights(run, files, tmp_path
         for name in ("ids", "skewed"):
             matrix += f"[targets.{name}]\ndevice = 'cpu'\nstack = 'openai'\n"
             matrix += f"options.url = '{url(name)}'\n"
-        done = run(matrix, "-k", "-ids- or good")
+        done = run(matrix, "-k", "(-ids- and (weights or good or smooth)) or (good and decode)")
     for name in ("good", "smooth"):
         assert done.not_passed(model=name, target="ids") == []
         assert done.case(model=name, target="ids", check="decode")["evidence"] == "logits"
     assert "moved scales" in " ".join(done.case(model="smooth", check="weights")["gaps"])
+    assert "up_proj" in " ".join(done.case(model="moved", check="weights")["gaps"])
     assert done.case(target="skewed", check="decode")["cause"] == "mismatch"
     assert "up_proj" in done.case(model="damaged", check="weights")["message"]
     assert "rms_norm_eps is 0.01" in done.case(model="epsilon", check="weights")["message"]

@@ -13,6 +13,7 @@ from conformance.execution.cell.cell_matrices import CellMatrices
 from conformance.execution.cell.loaded_cell import LoadedCell
 from conformance.execution.cell.served_file import Served, find_served
 from conformance.matrix.cells import CellPlan
+from conformance.oracle.scheme import decisive_ratios
 from conformance.oracle.trace import Expected
 from conformance.references import baselines
 from conformance.references.baselines import Artifact, Baseline
@@ -170,7 +171,7 @@ class CellReferences:
     def distances(self) -> dict[str, float] | None:
         """How far each quantised matrix lies from the checkpoint; None if they cannot be read."""
         if self.served_file:
-            return self.file_distances.ratios if self.file_distances else None
+            return decisive_ratios(self.file_distances) if self.file_distances else None
         if self.scheme is None or self.is_its_own_truth or self.baseline.is_coarse:
             return None
         return self.of(DISTANCES).reply_as(dict)

@@ -52,6 +52,8 @@ class Distances(Record):
     """For each tensor, its worst row's distance from the checkpoint ÷ that of rounding."""
 
     ratios: dict[str, float]
+    # For matrices that a quantiser such as GPTQ may have moved: their error ÷ their own size.
+    shares: dict[str, float] = field(default_factory=dict)
     is_rescaled: bool = False  # scales were moved between tensors, so that none has a ratio
 
 

@@ -61,6 +61,7 @@ _IN_A_BLOCK = {
     **{f"mlp.{own}": f"ffn_{each}" for own, each in _PROJECTIONS.items()},
     **{f"mlp.shared_expert.{own}": f"ffn_{each}_shexp" for own, each in _PROJECTIONS.items()},
 }
+_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"\w+\.experts(?:\.(\d+)\.(\w+))?")
 
@@ -82,8 +83,18 @@ def architecture_of(model_type: str) -> Architecture:
     return ARCHITECTURES[model_type]
 
 
+def text_config(config: Any) -> Any:
+    return getattr(config, "text_config", None) or config
+
+
+def is_for_images(name: str) -> bool:
+    """The converter writes such a tensor to another file."""
+    return bool(_IMAGES.match(name))
+
+
 def place_of(module: str, architecture: Architecture) -> Place | None:
     """A module that holds all of a block's experts has the place of their first matrices."""
+    module = module.replace("model.language_model.", "model.").removeprefix("language_model.")
     if not (block := _BLOCK.fullmatch(module)):
         return Place(_OUTSIDE_BLOCKS[module]) if module in _OUTSIDE_BLOCKS else None
     prefix, inner = f"blk.{block[1]}", block[2]

@@ -17,7 +17,7 @@ from .architectures import EMBEDDING, HEAD, architecture_of, place_of
 def round_inputs_as_ggml(loaded: LoadedModel, path: str) -> None:
     tensors = read_header(Path(path)).tensors
     tensors = {HEAD: tensors[EMBEDDING], **tensors}
-    architecture = architecture_of(loaded.model.config.model_type)
+    architecture = architecture_of(loaded.text_config.model_type)
     for name, module in loaded.model.named_modules():
         place = place_of(name, architecture)
         if not place or isinstance(module, (torch.nn.Embedding, torch.nn.ModuleList)):

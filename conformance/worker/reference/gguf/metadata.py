@@ -11,7 +11,7 @@ import numpy as np
 from ...checkpoints.gguf_header import Header
 from ...protocol.artifacts import Difference
 from ...protocol.records import Settings
-from .architectures import architecture_of, head_size
+from .architectures import architecture_of, head_size, text_config
 from .tensors import dequantised
 
 _USUAL_BASE = 10_000.0
@@ -50,6 +50,7 @@ class Setting(NamedTuple):
 
 def compare(header: Header, config: Any) -> tuple[int, list[Difference]]:
     """How many settings were compared, and those that differ."""
+    config = text_config(config)
     name = architecture_of(config.model_type).name
     if (found := header.metadata.get("general.architecture")) != name:
         return 1, [
@@ -128,6 +129,8 @@ def _of_rope(config: Any) -> Iterator[Setting]:
     if kind == "yarn":
         for name, usual in (("beta_fast", 32), ("beta_slow", 1)):
             yield Setting(f"rope.scaling.yarn_{name}", name, rope.get(name, usual), usual)
+        given = rope.get("attention_factor", rope.get("attn_factor"))
+        yield Setting("rope.scaling.yarn_attn_factor", "attention_factor", given)
     gain = 1.0
     if is_long and longest > trained:
         gain = rope.get("attention_factor") or (1 + math.log(longest / trained, trained)) ** 0.5

@@ -18,17 +18,20 @@ from ...protocol.checkpoints import ModelFiles
 from ...protocol.frames import Refusal
 from ...runtime.torch_dtypes import DTYPES
 from ...streaming.deferred import row_blocks
-from ..quantisation.parents import EMBEDDING_OF_PARENT, HEAD_OF_PARENT, parent_tensors
+from ..quantisation.parents import parent_tensors
 from .architectures import (
     EMBEDDING,
     HEAD,
     Place,
     architecture_of,
     as_in_checkpoint,
+    is_for_images,
     place_of,
+    text_config,
     unreadable,
 )
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"  # in the checkpoint
 _ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
@@ -49,13 +52,14 @@ def pairs_of(files: ModelFiles, header: Header, config: Any) -> list[Pair]:
     if is_tied and EMBEDDING in tensors:  # as llama.cpp does
         tensors[HEAD] = tensors[EMBEDDING]
     if config.tie_word_embeddings:
-        originals.pop(HEAD_OF_PARENT, None)
-        if not is_tied:  # the head may have more bits than the embedding
-            originals[HEAD_OF_PARENT] = originals[EMBEDDING_OF_PARENT]
+        for name in [name for name in originals if name.endswith(_EMBEDDING)]:
+            originals.pop(head := name.removesuffix(_EMBEDDING) + _HEAD, None)
+            if not is_tied:  # the head may have more bits than the embedding
+                originals[head] = originals[name]
     left = set(header.tensors).difference(_ROPE_TABLES)
     for name, original in originals.items():
         module, _, kind = name.rpartition(".")
-        if kind == "inv_freq":  # early checkpoints saved RoPE's table
+        if is_for_images(name) or kind == "inv_freq":  # early checkpoints saved RoPE's table
             continue
         if kind not in ("weight", "bias") or not (place := place_of(module, architecture)):
             raise unreadable(f"the suite does not know where a GGUF file keeps {name}")
@@ -93,7 +97,7 @@ def _of_another_model(files: ModelFiles, fault: str) -> Refusal:
 
 def read_pairs(files: ModelFiles) -> Iterator[tuple[Pair, torch.Tensor]]:
     """Each with the file's values, in fp32."""
-    config = load_config(files)
+    config = text_config(load_config(files))
     pairs = pairs_of(files, read_header(Path(str(files.artifact))), config)
     countdown = Countdown("its tensors", sum(pair.stored.count for pair in pairs))
     for pair in pairs:

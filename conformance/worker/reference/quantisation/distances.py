@@ -35,13 +35,15 @@ def measure_artifact(files: ModelFiles) -> Distances:
 
 
 def _of_gguf(files: ModelFiles) -> Distances:
-    is_fine = float_dtype_of(read_header(Path(str(files.artifact)))) in ("fp32", "fp16")
-    as_float = Rounding("fp16") if is_fine else _WIDEST_FLOAT
+    header = read_header(Path(str(files.artifact)))
+    as_float = Rounding("fp16") if float_dtype_of(header) in ("fp32", "fp16") else _WIDEST_FLOAT
+    # With an importance matrix, llama-quantize clips the few weights that matter least.
+    is_calibrated = any(key.startswith("quantize.imatrix.") for key in header.metadata)
     ratios = {}
     for pair, values in read_pairs(files):
         kind = pair.stored.type
         rounding = as_float if kind.is_float else kind.weights
-        ratios[pair.name] = _ratio(values, pair.original, rounding)
+        ratios[pair.name] = _ratio(values, pair.original, rounding, is_calibrated and not kind.is_float)
     return Distances(ratios)
 
 
@@ -50,19 +52,22 @@ def _of_folder(files: ModelFiles) -> Distances:
     originals, own = parent_tensors(files), replace(files, folder=str(files.artifact))
     config = config_of(own)
     rounding, _ = declared_rounding(config)
-    ratios, is_rescaled = {}, method_of(config["quantization_config"]) == "awq"
+    ratios, shares, is_rescaled = {}, {}, method_of(config["quantization_config"]) == "awq"
     for name, values, was_quantised in float_tensors(own):
         original = originals.get(name)
         if original is not None and original.shape == values.shape:
-            ratios[name] = _ratio(values, original, rounding if was_quantised else _WIDEST_FLOAT)
+            how = rounding if was_quantised else _WIDEST_FLOAT
+            ratios[name] = _ratio(values, original, how)
+            if was_quantised:
+                shares[name] = float((values - original).norm() / original.float().norm())
             is_rescaled |= "norm" in name and _RESCALED < ratios[name] < np.inf
         elif was_quantised:
             problem = f"its matrix {name} matches none of the checkpoint's"
             raise Refusal(problem, Cause.UNREADABLE_WEIGHTS)
-    return Distances({} if is_rescaled else ratios, is_rescaled)
+    return Distances({}, is_rescaled=True) if is_rescaled else Distances(ratios, shares)
 
 
-def _ratio(values: torch.Tensor, original: torch.Tensor, rounding: Rounding) -> float:
+def _ratio(values: torch.Tensor, original: torch.Tensor, rounding: Rounding, by_median: bool = False) -> float:
     found, due = (torch.atleast_2d(each).flatten(0, -2) for each in (values, original))
-    ratios = [worst_row(found[at].float(), due[at].float(), rounding) for at in row_blocks(due)]
+    ratios = [worst_row(found[at].float(), due[at].float(), rounding, by_median) for at in row_blocks(due)]
     return float(np.max(ratios))  # NaN stays

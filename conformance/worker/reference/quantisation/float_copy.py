@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -26,10 +27,11 @@ from ...protocol.records import Settings
 from ...protocol.verdicts import Cause
 from ...stacks.quantised_matrices import declared_rounding
 from ...streaming.files import save_safetensors
-from ..gguf.architectures import HEAD
+from ..gguf.architectures import HEAD, is_for_images
 from ..gguf.tensors import read_pairs
 from .formats import READERS, method_of, require_readable
 from .packing import Tensors, unknown
+from .parents import parent_tensors
 
 _SHARD_BYTES = 256 << 20
 
@@ -73,9 +75,11 @@ def _write_gguf(files: ModelFiles, folder: Path) -> None:
     """With the checkpoint's config, so that a fault in the file's metadata reaches no truth."""
     config, header = config_of(files), read_header(Path(str(files.artifact)))
     if HEAD in header.tensors:
-        config["tie_word_embeddings"] = False
+        for part in (config, config.get("text_config") or {}):
+            part["tie_word_embeddings"] = False
     tensors = ((pair.name, values.contiguous()) for pair, values in read_pairs(files))
-    _write(config, tensors, 4 * header.size.parameters, folder)
+    for_images = (each for each in parent_tensors(files).items() if is_for_images(each[0]))
+    _write(config, itertools.chain(tensors, for_images), 4 * header.size.parameters, folder)
 
 
 def _write(

@@ -117,11 +117,17 @@ def _most_similar_row(rows: torch.Tensor, row: torch.Tensor) -> int:
     return int(torch.cat(cosines).argmax())
 
 
-def worst_row(found: torch.Tensor, original: torch.Tensor, rounding: Rounding) -> float:
-    due = (rounded(original, rounding) - original).norm(dim=1)
+def worst_row(
+    found: torch.Tensor, original: torch.Tensor, rounding: Rounding, by_median: bool = False
+) -> float:
+    def size(errors: torch.Tensor) -> torch.Tensor:
+        return errors.abs().median(1).values if by_median else errors.norm(dim=1)
+
+    due = size(rounded(original, rounding) - original)
     if rounding.format in DTYPES:  # the checkpoint may hold that very dtype
         epsilon = torch.finfo(DTYPES[rounding.format]).eps
-        due = due.maximum(ROUNDING_OF_EPSILON * epsilon * original.norm(dim=1))
+        due = due.maximum(ROUNDING_OF_EPSILON * epsilon * size(original))
     # A row that happens to round well is held to the usual distance.
     due = due.clamp(min=max(float(due.square().mean().sqrt()), 1e-12))
-    return float(((found - original).norm(dim=1) / due).max())
+    ratio = float((size(found - original) / due).max())
+    return ratio if not by_median or found.isfinite().all() else np.nan

@@ -15,17 +15,14 @@ from ...protocol.verdicts import Cause
 from ...streaming.files import SafetensorsFile
 from .packing import Tensors
 
-EMBEDDING_OF_PARENT, HEAD_OF_PARENT = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def parent_tensors(files: ModelFiles) -> Tensors:
     """They are mapped, so that only those in use take memory."""
     folder = Path(files.folder, files.load.get("subfolder", ""))
-    if fault := damage.absent_weights(folder, files.load) or damage.damaged_weights(
-        folder, files.load
-    ):
-        raise Refusal(fault, Cause.MODEL_UNAVAILABLE)
     sources = damage.weight_files(folder, files.load)
+    if fault := damage.absent_weights(folder, files.load) or damage.fault_among(sources):
+        raise Refusal(fault, Cause.MODEL_UNAVAILABLE)
     if not sources or config_of(files).get("quantization_config"):
         raise Refusal("the checkpoint has no float weights to compare", Cause.UNREADABLE_WEIGHTS)
     tensors: Tensors = {}

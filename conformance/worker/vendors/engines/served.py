@@ -15,6 +15,7 @@ from ...protocol.frames import Refusal
 from ...protocol.quantisation import Scheme
 from ...protocol.verdicts import Cause
 from ...reference.gguf import metadata, schemes
+from ...reference.gguf.architectures import text_config
 from ...reference.quantisation.formats import require_readable
 from ...reference.quantisation.stored import inspect_quantised
 from ...stacks.quantised_matrices import declared_rounding
@@ -69,10 +70,7 @@ def _of_folder(engine: Engine, files: ModelFiles) -> ServedFile:
         require_readable(config["quantization_config"])
     except Refusal:
         return replace(found, why_unreadable="the suite cannot read its format of quantisation")
-    own, due = (
-        getattr(each, "text_config", None) or each
-        for each in map(load_config, (files, engine.files))
-    )
+    own, due = (text_config(load_config(each)) for each in (files, engine.files))
     pairs = {k: (getattr(own, k, None), getattr(due, k, None)) for k in (*_SHAPE, *_NUMBERS)}
     differences = [
         Difference(key, str(one), key, str(other), key in _SHAPE)
