@@ -22,8 +22,9 @@ def why_not_as_declared(
         return f"No matrix is quantised, although the dtype is {dtype}."
     due = f"int{wanted['bits']}" if wanted else dtype
     if dtype != "native" and not scheme.format.startswith(due):
-        advice = ": use the dtype `native`" if scheme.stored_as else ""
-        return f"The weights are {scheme}, not {due}{advice}."
+        if types := " and ".join(scheme.stored_as or ()):
+            return f"The file holds {scheme.format} ({types}), not {due}: use the dtype `native`."
+        return f"The weights are {scheme}, not {due}."
     found = {
         **vars(scheme),
         "activations": scheme.activations.format if scheme.activations else "none",

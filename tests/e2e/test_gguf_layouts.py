@@ -121,7 +121,9 @@ def test_gemma_3_is_read_without_its_vision_tower_and_its_spare_rows(tmp_path):
     )
     model = transformers.Gemma3ForConditionalGeneration(config)
     weights = load_for_reference(text, "fp32").model.model.state_dict()
-    weights["embed_tokens.weight"] = torch.cat([weights["embed_tokens.weight"], torch.zeros(64, 256)])
+    weights["embed_tokens.weight"] = torch.cat(
+        [weights["embed_tokens.weight"], torch.zeros(64, 256)]
+    )
     model.model.language_model.load_state_dict(weights)
     model.save_pretrained(tmp_path / "whole")
     file = quantise(text.artifact, tmp_path / "q4.gguf", "Q4_K_M")
@@ -172,7 +174,7 @@ def test_a_split_file_is_the_whole_one_and_each_part_counts(tmp_path):
     last.write_bytes(data[:-100] + bytes(100))
     assert digest_artifact(str(first)) != digest
     last.unlink()
-    with pytest.raises(Refusal, match="00003-of-00003.gguf is missing"):
+    with pytest.raises(Refusal, match=r"00003-of-00003\.gguf is missing"):
         digest_artifact(str(first))
     with pytest.raises(Refusal, match="is one of 3 parts"):
         digest_artifact(str(first.rename(tmp_path / "renamed.gguf")))
@@ -288,7 +290,10 @@ def test_scaled_rope_must_be_in_the_file(tmp_path, kind):
 
 
 def test_phi_3s_long_factors_and_gain_must_be_in_the_file(tmp_path):
-    factors = {"long": np.linspace(1, 9, 32, dtype="f4"), "short": np.linspace(1, 2, 32, dtype="f4")}
+    factors = {
+        "long": np.linspace(1, 9, 32, dtype="f4"),
+        "short": np.linspace(1, 2, 32, dtype="f4"),
+    }
     scaling = {"type": "longrope", **{f"{k}_factor": v.tolist() for k, v in factors.items()}}
     lengths = {"original_max_position_embeddings": 1024, "max_position_embeddings": 4096}
     files = converted(tmp_path, "phi3", rope_scaling=scaling, **lengths)

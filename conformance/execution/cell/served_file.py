@@ -106,7 +106,7 @@ def _as_declared(served: Served, named: NamedFile) -> Served:
 
 def _as_named(path: str, named: NamedFile, loaded: LoadedCell) -> Served:
     """On a server's own host, the same path may lead to another file."""
-    unsure = Served(why_none="the file here by the server's name for it may be another one")
+    unsure = Served(why_none="this host's file at the server's path may be another one")
     if not (named.runs_here or named.size):
         return unsure
     try:

@@ -43,7 +43,9 @@ def _of_gguf(files: ModelFiles) -> Distances:
     for pair, values in read_pairs(files):
         kind = pair.stored.type
         rounding = as_float if kind.is_float else kind.weights
-        ratios[pair.name] = _ratio(values, pair.original, rounding, is_calibrated and not kind.is_float)
+        ratios[pair.name] = _ratio(
+            values, pair.original, rounding, is_calibrated and not kind.is_float
+        )
     return Distances(ratios)
 
 
@@ -67,7 +69,11 @@ def _of_folder(files: ModelFiles) -> Distances:
     return Distances({}, is_rescaled=True) if is_rescaled else Distances(ratios, shares)
 
 
-def _ratio(values: torch.Tensor, original: torch.Tensor, rounding: Rounding, by_median: bool = False) -> float:
+def _ratio(
+    values: torch.Tensor, original: torch.Tensor, rounding: Rounding, by_median: bool = False
+) -> float:
     found, due = (torch.atleast_2d(each).flatten(0, -2) for each in (values, original))
-    ratios = [worst_row(found[at].float(), due[at].float(), rounding, by_median) for at in row_blocks(due)]
+    ratios = [
+        worst_row(found[at].float(), due[at].float(), rounding, by_median) for at in row_blocks(due)
+    ]
     return float(np.max(ratios))  # NaN stays

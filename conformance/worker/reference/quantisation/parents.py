@@ -16,7 +16,6 @@ from ...streaming.files import SafetensorsFile
 from .packing import Tensors
 
 
-
 def parent_tensors(files: ModelFiles) -> Tensors:
     """They are mapped, so that only those in use take memory."""
     folder = Path(files.folder, files.load.get("subfolder", ""))

@@ -58,7 +58,7 @@ def _of_local_server(name: str, url: str) -> str | None:
                 continue
             is_engine = any(each in (folder / "maps").read_bytes() for each in _ENGINES)
             if is_engine and ports.is_held_by(ports.family_of(pid), address.port or 80):
-                path = os.path.join(os.readlink(folder / "cwd"), name)
+                path = os.path.normpath(os.path.join(os.readlink(folder / "cwd"), name))
                 # In a container, the same path may lead to another file.
                 return path if os.path.samefile(path, f"{folder}/root{path}") else None
     return None
