@@ -82,7 +82,7 @@ class Choices:
         if expected.private:
             choices += " that the reference did not choose."
         else:
-            choices += f" and the reference chose {expected.spelt(expected.tokens[step])}."
+            choices += f" and the reference chose {expected.spelt(expected.trace.best[step])}."
         blame = None if expected.cache_agrees else Blame.TRANSFORMERS
         if not np.isfinite(gap):
             top = expected.watched.shape[1]

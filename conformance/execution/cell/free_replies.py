@@ -1,0 +1,65 @@
+"""Have an engine write freely after the shipped prompts, and get the truth along its replies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from conformance import shipped
+from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.given_replies import GivenReply, paths_along
+from conformance.oracle.free_paths import FreePath
+from conformance.oracle.trace import Finding
+from conformance.results.case import Stage
+from conformance.worker.protocol.prompts import EncodePrompts
+from conformance.worker.protocol.replies import FreeReplies, FreeReply, Wanted
+from conformance.worker.protocol.verdicts import Cause
+
+_LONGEST_PROMPT = 64  # tokens; a small vocabulary makes many of a short text
+
+
+class Writer:
+    """Collects an engine's replies, so that the reference can score them all at once."""
+
+    def __init__(self, cell: Cell) -> None:
+        if (can := cell.load().replies) is None:
+            cell.does_not_apply("the engine does not return the ids of the tokens that it writes")
+        cell.require_good_weights()
+        texts = shipped.fixture("prompts")["replies"]
+        request = EncodePrompts(cell.checkpoint().files, {**texts["plain"], **texts["repetitive"]})
+        encoded = cell.loaded.ask(request, Stage.TOKENIZE)
+        self.can = can
+        self.context = min(filter(None, (encoded.context, can.context)), default=None)
+        longest = min(_LONGEST_PROMPT, (self.context or 4 * _LONGEST_PROMPT) // 4)
+        self.plain = {name: encoded.ids[name][:longest] for name in texts["plain"]}
+        self.repetitive = {name: encoded.ids[name][:longest] for name in texts["repetitive"]}
+        self._cell = cell
+        self._vocabulary = encoded.vocabulary or math.inf
+        self._written: list[tuple[str, Wanted, FreeReply]] = []
+
+    def write(self, named: Sequence[tuple[str, Wanted]]) -> list[FreeReply]:
+        """Send the requests together. Each reply is cut to the steps that fit the context."""
+        fitting = [self._fitting(wanted) for _, wanted in named]
+        replies = self._cell.ask(FreeReplies(fitting))
+        for (name, _), wanted, reply in zip(named, fitting, replies, strict=True):
+            if reply.complaint:
+                self._cell.judge(Finding(f"On {name}, {reply.complaint}.", cause=reply.cause))
+            if strange := [token for token in reply.tokens if not 0 <= token < self._vocabulary]:
+                problem = f"On {name}, the engine returned token {strange[0]}, which is no token."
+                self._cell.judge(Finding(problem, cause=Cause.BAD_REPLY))
+            if reply.tokens:
+                self._written.append((name, wanted, reply))
+        return replies
+
+    def scored(self) -> list[FreePath]:
+        """All replies so far that hold a token, with the truth and the control along each."""
+        given = [GivenReply(name, each.prompt, reply.tokens) for name, each, reply in self._written]
+        paths = paths_along(self._cell, given) if given else []
+        return [
+            FreePath(wanted, reply, path)
+            for (_, wanted, reply), path in zip(self._written, paths, strict=True)
+        ]
+
+    def _fitting(self, wanted: Wanted) -> Wanted:
+        # Engines differ by a token in what they take a full context to be.
+        room = self.context - len(wanted.prompt) - 1 if self.context else wanted.steps
+        return replace(wanted, steps=min(wanted.steps, room))

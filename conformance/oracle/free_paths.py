@@ -1,0 +1,43 @@
+"""A reply that an engine wrote freely, with the truth along it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance.oracle.trace import Expected
+from conformance.worker.protocol.decoding import Trace
+from conformance.worker.protocol.replies import FreeReply, Wanted
+
+
+class FreePath(NamedTuple):
+    """What was asked, what came, and the path whose tokens are the reply's."""
+
+    wanted: Wanted
+    reply: FreeReply
+    path: Expected
+
+
+def is_banned(path: Expected, banned: list[int]) -> np.ndarray:
+    """For each watched token: whether the engine had ruled it out, so that it would not stop."""
+    found: np.ndarray = np.isin(path.watched, banned) & (path.watched != np.c_[path.tokens])
+    return found
+
+
+def without(path: Expected, banned: list[int]) -> Expected:
+    """The path whose watched tokens are those that the engine could choose; the last fills up."""
+    if not (is_out := is_banned(path, banned)).any():
+        return path
+    columns = np.argsort(is_out, axis=1, kind="stable")
+    columns = np.maximum.accumulate(columns, axis=1)
+    watched = np.take_along_axis(path.watched, columns, 1)
+
+    def kept(trace: Trace) -> Trace:
+        return replace(trace, logits=np.take_along_axis(trace.logits, columns, 1))
+
+    return replace(
+        path,
+        watched=watched,
+        trace=replace(kept(path.trace), best=watched[:, 0]),
+        control=path.control and kept(path.control),
+    )
