@@ -55,7 +55,7 @@ class Scripts:
         if self._template is None:
             return None, f"the {cell.plan.target.stack} stack has no template for a script."
         has_raised = failure.raised or failure.cause in (Cause.CRASH, Cause.HANG)
-        own_script = reproduction_of(check).script
+        own_script = None if self._is_engine else reproduction_of(check).script
         is_own = bool(own_script) and failure.stage is Stage.COMPARE and not found.wrong
         if not (found.wrong or is_own or (has_raised and failure.stage is not Stage.TOKENIZE)):
             return None, "a script feeds the model fixed tokens, and that does not show this fault."

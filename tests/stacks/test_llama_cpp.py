@@ -24,7 +24,8 @@ def served(tmp_path_factory):
             urls[name] = servers.enter_context(llama_server(file, "--repeat-penalty", "1.5"))
             matrix += f'[targets.{name}]\ndevice = "cpu"\nstack = "openai"\n'
             matrix += f'options = {{ url = "{urls[name]}" }}\n'
-        yield run_matrix(folder, matrix, "-k", "healthy or decode"), urls
+        wanted = "(healthy and not (test_rollout or test_sample)) or decode"  # those have a file
+        yield run_matrix(folder, matrix, "-k", wanted), urls
 
 
 def test_healthy_f16_is_green(served):

@@ -139,4 +139,5 @@ def test_the_worker_runs_on_python_3_9_and_transformers_4_35(run):
     assert {case["check"] for case in finished.cases} == set(default_checks()) - {
         "weights",
         "concurrent",
+        "rollout",
     }

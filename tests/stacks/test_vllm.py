@@ -14,6 +14,7 @@ from tests.support.servers import free_port
 from tests.support.stack_questions import assert_green, target
 
 CHECKS = ("decode", "generate", "chat", "long", "repeat", "shapes", "concurrent")
+CHECKS += ("rollout", "sample")
 ENGINE = "enforce_eager = true, max_model_len = 1024, kv_cache_memory_bytes = 200_000_000"
 
 
