@@ -15,8 +15,8 @@ ABSENT = '[targets.far]\ndevice = "cuda:99"\n'
 SMALL = 'dtypes = ["fp32"]\nchecks = ["load", "placement"]\n' + MINI
 FLOAT_CELLS, QUANTISED_CELLS = 38, 18  # of each of the default matrix's four models
 CHECKS = 16  # of a float cell; a quantised one has `weights` and `quality` too
-VLLM_CELLS = 3  # which have `concurrent` too
-ENGINE_CELLS = 6  # which have `rollout` too
+VLLM_CELLS = 3  # which have `concurrent` and `stream` too
+ENGINE_CELLS = 6  # which have `rollout`, `stops` and `schema` too
 
 
 def collected(*arguments, folder=CHECKOUT):
@@ -27,14 +27,14 @@ def collected(*arguments, folder=CHECKOUT):
 def test_bare_pytest_in_the_checkout_is_the_default_matrix():
     cases = collected()
     usual = FLOAT_CELLS * CHECKS + QUANTISED_CELLS * (CHECKS + 2)
-    assert len(cases) == 4 * (usual + VLLM_CELLS + ENGINE_CELLS)
+    assert len(cases) == 4 * (usual + 2 * VLLM_CELLS + 3 * ENGINE_CELLS)
     assert cases[:2] == ["test_load[smollm2-cpu-fp32]", "test_placement[smollm2-cpu-fp32]"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "count", "pattern"),
     [
-        (["-m", "hpu"], 4 * (10 * CHECKS + 2), "-hpu-"),
+        (["-m", "hpu"], 4 * (10 * CHECKS + 5), "-hpu-"),
         (["-m", "cpu and bf16"], 4 * 2 * CHECKS, "-cpu-bf16"),
         (["-m", "torch and decode and mps"], 4 * 3, r"test_decode\[.*-mps-"),
         (["-k", "[smollm2-xpu-fp16]"], CHECKS, "smollm2-xpu-fp16"),

@@ -1,5 +1,6 @@
 """Send a cell's engine whole requests, and hand its answers to the judges of the chat contract."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from conformance import shipped
 from conformance.execution.cell.cell import Cell
 from conformance.oracle.foresight import Doubt, Foreseen, foreseen_from
+from conformance.oracle.schemas import bound_to
 from conformance.oracle.trace import Finding
 from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange, Send
 from conformance.worker.protocol.plain_replies import PlainReplies, TruePlainReplies
@@ -77,6 +79,19 @@ class Asker:
             Script(self.biased(each, "one word", word.id, STEERED_STEPS), foreseen)
             for each in self.on_each_route
         ]
+
+    @property
+    def spelling_rare_characters(self) -> list[Script]:
+        """A grammar makes any model write them, if the server takes one on that route."""
+        text = f"a{shipped.fixture('contract')['rare_characters']}z"
+        reply = json.dumps(text, ensure_ascii=False)
+        scripts = []
+        for each in self.on_each_route:
+            named = replace(each, name=f"{each.name} bound to rare characters")
+            request = bound_to(named, {"const": text}, self.truth.may_think)
+            foreseen = Foreseen((reply,), certain=1)
+            scripts.append(Script(request.having(max_tokens=2 * len(reply.encode())), foreseen))
+        return scripts
 
     def send(self, *requests: ApiRequest, together: bool = False) -> list[Exchange]:
         self.sent += len(requests)

@@ -1,0 +1,91 @@
+"""The `schema` check."""
+
+import json
+from dataclasses import replace
+from itertools import cycle, islice
+
+import pytest
+
+from conformance import shipped
+from conformance.execution.cell.asking import REFERENCE, Asker, asking
+from conformance.execution.cell.cell import Cell
+from conformance.oracle.foresight import Foreseen
+from conformance.oracle.schemas import bound_to, judge_beside, judge_schema
+from conformance.oracle.trace import Finding, Judged
+from conformance.results.wording.phrases import counted
+from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange
+
+BUDGET, FREE_BUDGET = 64, 16
+# Constrained and free requests that are sent together. Batches of 3, 5 and 9 need padding.
+BATCHES = ((2, 1), (4, 1), (7, 2), (7, 2), (7, 2), (2, 1))
+FREE_REQUESTS = 3
+
+
+@pytest.mark.conformance_check("schema", order=76, reference=REFERENCE, engines_only=True)
+def test_schema(conformance_cell: Cell) -> None:
+    """A constrained reply fits its schema, and the free requests beside it are not disturbed."""
+    cell, asker = conformance_cell, Asker(conformance_cell)
+    (name, first), *others = _requests(asker).items()
+    (answer,) = asker.send(first)
+    finding = judge_schema(answer, "schemas", asker.truth.may_think)
+    if finding.problem and first.route != CHAT and not answer.error:
+        cell.does_not_apply("the model has no chat template, and only chats take a schema here")
+    answers, fitting = [answer], int(asker.judge(finding, answer))
+    if answer.is_refused:
+        return
+    free, waiting, beside = cycle(_alone(asker)), iter(others), 0
+    for constrained, unconstrained in BATCHES:
+        names, bound = zip(*islice(waiting, constrained), strict=True)
+        pairs = list(islice(free, unconstrained))
+        batch = asker.send(*bound, *(alone.request for alone, _ in pairs), together=True)
+        for name, answer in zip(names, batch, strict=False):
+            finding = judge_schema(answer, f"the {name} schema", asker.truth.may_think)
+            fitting += asker.judge(finding, answer)
+            answers.append(answer)
+        sent = [each.request for each in batch[:constrained]]
+        for (alone, foreseen), answer in zip(pairs, batch[constrained:], strict=True):
+            beside += asker.judge(judge_beside(alone, answer, foreseen, sent), answer)
+    _conclude(asker, answers, fitting, beside)
+
+
+def _requests(asker: Asker) -> dict[str, ApiRequest]:
+    schemas = json.loads((shipped.FIXTURES / "schemas.json").read_bytes())
+    question = shipped.fixture("contract")["schema"]["question"]
+    request = asking("", question, BUDGET)
+    if not any(each.route == CHAT for each in asker.on_each_route):
+        request = ApiRequest("", COMPLETIONS, {"prompt": f"{question}\n", "max_tokens": BUDGET})
+    return {
+        name: bound_to(replace(request, name=f"the {name} schema"), schema, asker.truth.may_think)
+        for name, schema in schemas.items()
+    }
+
+
+def _alone(asker: Asker) -> list[tuple[Exchange, Foreseen]]:
+    """The free requests of which most is certain, each with the answer that it gets alone."""
+    plain = [each for each in asker.scripts if each.request.route == COMPLETIONS]
+    plain.sort(key=lambda each: -each.foreseen.certain)
+    steered = [each for each in asker.steered if each.request.route == COMPLETIONS]
+    found = []
+    for request, foreseen in (steered + plain)[:FREE_REQUESTS]:
+        (alone,) = asker.send(request.having(max_tokens=FREE_BUDGET))
+        if foreseen.shown_by(alone).certain_text:
+            found.append((alone, foreseen))
+    return found
+
+
+def _conclude(asker: Asker, answers: list[Exchange], fitting: int, beside: int) -> None:
+    cell, replies = asker.cell, [each for each in answers if not each.error]
+    cut = [each for each in replies if each.finish_reason == "length"]
+    if asker.truth.may_think and not fitting and cut:
+        cell.does_not_apply(f"the model thinks for more than the {BUDGET} tokens of a reply")
+    why = f"the others were cut at {BUDGET} tokens"
+    cell.judge(Finding(judged=Judged("the check", fitting, len(replies), "schema", why)))
+    if 2 * len(cut) > len(replies):
+        cell.leaves_gap(f"{len(cut)} of {len(replies)} replies were cut at {BUDGET} tokens.")
+    if not beside:
+        cell.leaves_gap("No free request could be judged beside the constrained ones.")
+    cell.passed(
+        f"{fitting} of {len(answers)} constrained replies were whole, and each fits its schema. "
+        f"Beside them, {counted(beside, 'free request')} got the same reply as alone "
+        f"({counted(asker.sent, 'request')})."
+    )

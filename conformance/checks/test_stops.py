@@ -1,0 +1,242 @@
+"""The `stops` check."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import pytest
+
+from conformance.catalogue import Cost
+from conformance.execution.cell.asking import REFERENCE, STEPS, Asker, Script, reference_request
+from conformance.execution.cell.cell import Cell
+from conformance.oracle.exchanges import lacks_unfinished_stop, unanswered, unsupported_in
+from conformance.oracle.foresight import UNFORESEEN, Foreseen
+from conformance.oracle.stops import (
+    BUDGETS_OF_TOKENS,
+    STOP_STRINGS,
+    judge_budget,
+    judge_ending,
+    judge_stop_strings,
+)
+from conformance.oracle.streams import judge_stream
+from conformance.results.wording.phrases import counted, some_of
+from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange
+from conformance.worker.protocol.plain_replies import REPLACEMENT
+
+BUDGETS = (1, 5)
+AFTER_THE_END = 4  # a budget in which a reply that runs on shows
+NEVER = "§¶"  # it makes a stop string that a reply begins and does not finish
+IN_CHINESE = "a stop string inside Chinese text"
+ENDS_AT_ONCE = Foreseen(ends=True, certain=1)
+StopStrings = dict[str, list[str]]  # values of `stop`, by what each one tries
+
+
+@pytest.mark.conformance_check(
+    "stops",
+    order=72,
+    reference=REFERENCE,
+    request=reference_request,
+    cost=lambda lengths: Cost(tokens=600, passes=5 * STEPS),
+    engines_only=True,
+)
+def test_stops(conformance_cell: Cell) -> None:
+    """A reply ends at each end token, at a stop string and at its budget, and says so."""
+    stops = Stops(Asker(conformance_cell))
+    for script, path in zip(stops.asker.scripts, stops.asker.paths, strict=True):
+        stops.try_reference(script, path.tokens)
+    stops.try_turns_as_ids()
+    for script in stops.asker.steered:
+        stops.try_steered(script)
+    for script in stops.asker.spelling_rare_characters:
+        stops.try_chinese(script)
+    stops.conclude()
+
+
+class Stops:
+    """The trials of one cell, and what they have reached."""
+
+    def __init__(self, asker: Asker) -> None:
+        self.asker, self.cell = asker, asker.cell
+        self._has_streams = self.cell.plan.target.declaration.is_remote
+        self._tried: set[tuple[str, str]] = set()  # each kind of trial on each route
+        self._ended: set[int] = set()  # the end tokens that were reached
+        self._stop_strings = self._budgets = 0
+        self._remarks: set[str] = set()
+
+    def try_reference(self, script: Script, tokens: list[int]) -> None:
+        """Each kind of trial takes the first of the reference's replies that suits it."""
+        (plain,) = self.asker.send(script.request)
+        if not self._judge_ending(plain, script.foreseen, tokens):
+            return
+        known, route = script.foreseen.shown_by(plain), plain.request.route
+        if len(known.pieces) > max(BUDGETS) and self._is_new("budget", route):
+            self._try_budgets(plain, known)
+        found = stop_strings_in(known) | unfinished_stop_string(plain)
+        wanted = {kind: stop for kind, stop in found.items() if self._is_new(kind, route)}
+        self._try_stop_strings(plain, known, wanted)
+
+    def try_turns_as_ids(self) -> None:
+        """No parser of thoughts stands between such a reply and its end."""
+        for path, (request, foreseen) in zip(self.asker.paths, self.asker.scripts, strict=True):
+            if request.route == CHAT and foreseen.is_certain_to_end:
+                body = {"prompt": path.prompt, "max_tokens": STEPS}
+                (plain,) = self.asker.send(ApiRequest(f"{request.name} as ids", COMPLETIONS, body))
+                if not plain.is_refused:  # not every server takes ids
+                    self._judge_ending(plain, foreseen, path.tokens)
+
+    def try_steered(self, script: Script) -> None:
+        """A bias leaves no near-tie, and reaches the end tokens that the model seldom writes."""
+        (plain,) = self.asker.send(script.request)
+        known = script.foreseen.shown_by(plain)
+        self.asker.judge(unanswered(plain, "logit_bias") or judge_ending(plain, known), plain)
+        if len(known.pieces) <= max(BUDGETS):  # the bias is ignored, or the text is a thought
+            return
+        self._try_budgets(plain, known)
+        self._try_stop_strings(plain, known, stop_strings_in(known))
+        if self._stop_strings:
+            self._try_bare_string(plain, known)
+        if plain.request.route == CHAT:
+            self._try_newer_budget(plain, known)
+        (unbiased,) = (r for r in self.asker.on_each_route if r.route == plain.request.route)
+        for end in self.asker.truth.end_tokens:
+            name = f"the end token {end.id} ({end.text})"
+            request = self.asker.biased(unbiased, name, end.id, AFTER_THE_END)
+            (answer,) = self.asker.send(request)
+            self._judge_ending(answer, ENDS_AT_ONCE, [end.id])
+
+    def try_chinese(self, script: Script) -> None:
+        """For a route on which the model has written no Chinese of its own accord."""
+        if self._stop_strings and self._is_new(IN_CHINESE, script.request.route):
+            (plain,) = self.asker.send(script.request)
+            if stop := stop_strings_in(script.foreseen.shown_by(plain)).get(IN_CHINESE):
+                self._try_stop_strings(plain, UNFORESEEN, {IN_CHINESE: stop})
+
+    def conclude(self) -> None:
+        ends = self.asker.truth.end_tokens
+        if missed := [f"{end.id} ({end.text})" for end in ends if end.id not in self._ended]:
+            self.cell.leaves_gap(
+                f"No reply reached the end token {some_of(missed)}: the model did not write it, "
+                "and `logit_bias` did not bring it about."
+            )
+        refused = {each.what for each in unsupported_in(self.cell.state.findings)}
+        for count, what in ((self._stop_strings, STOP_STRINGS), (self._budgets, BUDGETS_OF_TOKENS)):
+            if not count and what not in refused:
+                self.cell.leaves_gap(f"No reply with {what} could be judged.")
+        summary = (
+            f"Replies end where they must at {counted(len(self._ended), 'end token')}, "
+            f"{counted(self._stop_strings, 'stop string')} and {counted(self._budgets, 'budget')} "
+            f"({counted(self.asker.sent, 'request')})."
+        )
+        self.cell.passed(" ".join([summary, *sorted(self._remarks)]))
+
+    def _is_new(self, kind: str, route: str) -> bool:
+        is_new = (kind, route) not in self._tried
+        self._tried.add((kind, route))
+        return is_new
+
+    def _judge_ending(self, plain: Exchange, foreseen: Foreseen, tokens: list[int]) -> bool:
+        if not self.asker.judge(judge_ending(plain, foreseen), plain):
+            return False
+        if foreseen.shown_by(plain).is_certain_to_end:
+            self._ended.add(tokens[len(foreseen.pieces)])
+        if plain.completion_tokens is None:
+            self.cell.leaves_gap("The server does not count a reply's tokens in `usage`.")
+        return True
+
+    def _try_budgets(self, plain: Exchange, known: Foreseen) -> None:
+        judge = partial(judge_budget, foreseen=known)
+        for cut in self.asker.send(*(plain.request.having(max_tokens=n) for n in BUDGETS)):
+            self._budgets += self.asker.compare(judge, plain, cut)
+
+    def _try_newer_budget(self, plain: Exchange, known: Foreseen) -> None:
+        """Today's clients send this field. The stop string ends a reply that ignores it."""
+        body = {key: value for key, value in plain.request.body.items() if key != "max_tokens"}
+        body["max_completion_tokens"] = max(BUDGETS)
+        if self._stop_strings:
+            body["stop"] = [known.text()]
+        (cut,) = self.asker.send(replace(plain.request, body=body))
+        finding = unanswered(cut, "max_completion_tokens") or judge_budget(plain, cut, known)
+        self._budgets += self.asker.judge(finding, cut)
+
+    def _try_bare_string(self, plain: Exchange, known: Foreseen) -> None:
+        """`stop` may be one string. On the older route, some servers know only the list."""
+        named = replace(plain.request, name=f"{plain.request.name}, with a `stop` that is no list")
+        (stopped,) = self.asker.send(named.having(stop=known.text(2)[1:]))
+        if plain.request.route == COMPLETIONS and stopped.content == plain.content:
+            self.cell.leaves_gap(
+                f"On {COMPLETIONS}, the server ignores a `stop` that is a string and not a list."
+            )
+        else:
+            finding = unanswered(stopped, "a `stop` that is no list")
+            self.asker.judge(finding or judge_stop_strings(plain, stopped, known), stopped)
+
+    def _try_stop_strings(self, plain: Exchange, known: Foreseen, stops: StopStrings) -> None:
+        judge = partial(judge_stop_strings, foreseen=known)
+        for base in self._whole_and_streamed(plain) if stops else ():
+            mode = "streamed " * base.request.is_streamed
+            for kind, stop in stops.items():
+                named = replace(base.request, name=f"{base.request.name}, {mode}with {kind}")
+                (stopped,) = self.asker.send(named.having(stop=stop))
+                self._stop_strings += self.asker.compare(judge, base, stopped)
+                if lacks_unfinished_stop(stopped.content, base.content, stopped):
+                    self._remarks.add(
+                        "Where the budget cuts a stream inside what might become a stop string, "
+                        "the server leaves that text out."
+                    )
+
+    def _whole_and_streamed(self, plain: Exchange) -> Iterator[Exchange]:
+        """A stream that is wrong even with no stop string is for `stream` to report."""
+        yield plain
+        if not self._has_streams:
+            return
+        (streamed,) = self.asker.send(plain.request.streamed())
+        finding = judge_stream(plain, streamed)
+        if finding.problem:
+            self.cell.leaves_gap("A stream is not its whole reply, so its stops were not judged.")
+        elif self.asker.judge(finding, streamed):
+            yield streamed
+
+
+def stop_strings_in(known: Foreseen) -> StopStrings:
+    """A value of `stop` for each kind of place in the text, where its last string first occurs.
+
+    Its first string is one that the reply begins and does not finish.
+    """
+    text, pieces = known.text(), [piece for piece in known.pieces if piece]
+    ends = list(accumulate(map(len, pieces)))
+    places = {
+        "a stop string inside a token": [
+            (end - len(piece) + 1, end - (len(piece) > 2))
+            for piece, end in zip(pieces, ends, strict=True)
+        ],
+        "a stop string across two tokens": [
+            (end - 1, end + min(2, len(piece)))
+            for end, piece in zip(ends, pieces[1:], strict=False)
+        ],
+        IN_CHINESE: [
+            (found.start(), found.start() + 2)
+            for found in re.finditer("(?=[\u4e00-\u9fff]{2})", text)
+        ],
+    }
+    found: StopStrings = {}
+    for kind, spans in places.items():
+        usable = [
+            stop
+            for start, end in spans
+            if (stop := text[start:end]).strip() and REPLACEMENT not in stop
+            if 0 < text.index(stop) == start
+        ]
+        if usable:
+            found[kind] = [text[:2] + NEVER, usable[:3][-1]]
+    return found
+
+
+def unfinished_stop_string(plain: Exchange) -> StopStrings:
+    """A stream holds back the start of a stop string, and must let go of it at the end."""
+    ending = plain.content[-2:]
+    if not ending.strip() or REPLACEMENT in ending:
+        return {}
+    where = "budget" if plain.finish_reason == "length" else "turn"
+    return {f"a stop string that is unfinished when the {where} ends": [ending + NEVER]}

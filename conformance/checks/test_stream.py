@@ -1,0 +1,54 @@
+"""The `stream` check."""
+
+from functools import partial
+
+import pytest
+
+from conformance.execution.cell.asking import REFERENCE, Asker, Script
+from conformance.execution.cell.cell import Cell
+from conformance.oracle.exchanges import unanswered
+from conformance.oracle.streams import judge_stream
+from conformance.results.wording.phrases import counted
+from conformance.worker.protocol.exchanges import Exchange
+
+
+@pytest.mark.conformance_check("stream", order=74, reference=REFERENCE, servers_only=True)
+def test_stream(conformance_cell: Cell) -> None:
+    """The events of a stream, joined, are the reply that comes without `stream`."""
+    cell = conformance_cell
+    if not cell.plan.target.declaration.is_remote:
+        cell.does_not_apply("the engine streams only as a server, which the openai stack tests")
+    asker = Asker(cell)
+    judged = [whole for script in asker.scripts if (whole := _compared(asker, script))]
+    split = set(asker.truth.split_characters)
+
+    def has_split_character(route: str) -> bool:
+        replies = (each for each in judged if each.request.route == route)
+        return any(split & set(each.thoughts + each.content) for each in replies)
+
+    for script in asker.spelling_rare_characters if split else ():
+        route = script.request.route
+        if not has_split_character(route) and (whole := _compared(asker, script, is_optional=True)):
+            judged.append(whole)
+        if not has_split_character(route):
+            cell.leaves_gap(f"No stream on {route} held a character that spans tokens.")
+    routes = dict.fromkeys(each.request.route for each in judged)
+    summary = f"{counted(len(judged), 'stream')} on {' and '.join(routes)} join to the whole reply"
+    if any(map(has_split_character, routes)):
+        summary += ", also where a character spans tokens"
+    cell.passed(f"{summary} ({counted(asker.sent, 'request')}).")
+
+
+def _compared(asker: Asker, script: Script, is_optional: bool = False) -> Exchange | None:
+    """The whole reply, if its stream could be judged."""
+    request = script.request
+    whole, streamed = asker.send(request, request.streamed())
+    if whole.is_refused and is_optional:
+        return None
+    if streamed.is_refused and not whole.is_refused:
+        (bare,) = asker.send(request.having(stream=True))
+        if not bare.is_refused and (refusal := unanswered(streamed, "usage in streams")):
+            asker.judge(refusal)
+            streamed = bare
+    judge = partial(judge_stream, foreseen=script.foreseen)
+    return whole if asker.compare(judge, whole, streamed) else None
