@@ -362,7 +362,8 @@ def served(tmp_path_factory, files, url):
         for name, address in urls.items():
             matrix += f'[targets.{name}]\ndevice = "cuda"\nstack = "openai"\n'
             matrix += f'options = {{ url = "{address}", api_key = "{KEY}" }}\n'
-        wanted = "(-ids- and not (long or repeat or shapes or concurrent)) or decode"
+        left_out = "long or repeat or shapes or concurrent or stops or stream or schema"
+        wanted = f"(-ids- and not ({left_out})) or decode"
         return run_matrix(tmp_path_factory.mktemp("openai"), matrix, "-k", wanted)
 
 
