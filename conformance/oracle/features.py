@@ -21,6 +21,7 @@ class Activity:
     rises: Counter[str] = field(default_factory=Counter)  # of each counter that the engine has
     log: str = ""
     earlier_log: str = ""
+    is_private: bool = False  # the log may hold a private prompt
 
 
 class Sign(NamedTuple):
@@ -78,10 +79,14 @@ def risen(activity: Activity, counter: str) -> Sign:
     return Sign((rise := activity.rises[counter]) > 0, f"{counter} rose by {rise:,}.")
 
 
-def logged(text: str, pattern: str, when: str = "") -> Sign:
-    if found := re.search(pattern, text, re.M):
-        return Sign(True, f'The engine logged "{found[0].strip()[:_LONGEST_QUOTE]}"{when}.')
-    return Sign(False, f"The engine logged nothing that matches '{pattern}'{when}.")
+def logged(activity: Activity, pattern: str, only_during: bool = False) -> Sign:
+    when = " during the check" * only_during
+    text = activity.log if only_during else activity.earlier_log + activity.log
+    if not (found := re.search(pattern, text, re.M)):
+        return Sign(False, f"The engine logged nothing that matches '{pattern}'{when}.")
+    if activity.is_private:
+        return Sign(True, f"The engine logged a line that matches '{pattern}'{when}.")
+    return Sign(True, f'The engine logged "{found[0].strip()[:_LONGEST_QUOTE]}"{when}.')
 
 
 def chunks(activity: Activity, pattern: str) -> Sign:
@@ -94,4 +99,15 @@ def chunks(activity: Activity, pattern: str) -> Sign:
         count >= FEWEST_CHUNKS,
         f"The engine's chunks have {size:,} tokens, so a prompt of {activity.longest_prefill:,} "
         f"took {count:,}." + f" At least {FEWEST_CHUNKS} are needed." * (count < FEWEST_CHUNKS),
+    )
+
+
+def scores_lost_to_drafts(replies: list[FreeReply]) -> str | None:
+    """A gap, if replies with drafted tokens lack some of the scores that were asked for."""
+    shown = [reply.scores.ids[:, 0] >= 0 for reply in replies if reply.scores and reply.drafted]
+    if not (lost := sum(int((~each).sum()) for each in shown)):
+        return None
+    return (
+        f"Under speculation, the engine left out the top scores at {lost:,} of "
+        f"{sum(map(len, shown)):,} steps that asked for them. Only the tokens were judged there."
     )

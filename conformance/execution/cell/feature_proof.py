@@ -86,7 +86,7 @@ class WatchedCell(LoadedCell):
 
     def proving(self, try_check: Callable[[], Outcome]) -> Outcome:
         """A red stands whether or not the feature is seen to act."""
-        self._activity = Activity()
+        self._activity = Activity(is_private=self._plan.has_private_prompts)
         if (outcome := try_check()).verdict is not Verdict.PASS:
             return outcome
         name, signs = self._variant.name, _signs(self._proof, self._activity)
@@ -149,7 +149,7 @@ def _signs(proof: Proof, activity: Activity) -> list[Sign]:
     if proof.chunk_size:
         signs.append(features.chunks(activity, proof.chunk_size))
     if proof.log:
-        signs.append(features.logged(activity.earlier_log + activity.log, proof.log))
+        signs.append(features.logged(activity, proof.log))
     if proof.log_during:
-        signs.append(features.logged(activity.log, proof.log_during, " during the check"))
+        signs.append(features.logged(activity, proof.log_during, only_during=True))
     return signs
