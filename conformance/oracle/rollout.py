@@ -44,7 +44,9 @@ def judge_scores(replies: list[FreePath], banned: list[int]) -> Finding:
             steps = slice(start, start + WINDOW)
             shown = TopScores(reply.scores.ids[steps], reply.scores.logprobs[steps])
             parts.append(judge_forced(window, _observed(window, shown)))
-    return _together(parts, "the replies with scores", "scored step")
+    found = _together(parts, "the replies with scores", "scored step")
+    # An engine may show no scores for drafted tokens, which `judge_tokens` judges all the same.
+    return replace(found, judged=None) if any(each.reply.drafted for each in replies) else found
 
 
 def rarest_fault_seen(replies: list[FreePath], banned: list[int]) -> int:

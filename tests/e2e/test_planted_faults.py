@@ -63,7 +63,8 @@ FAULTS = {
     "leaks": ({}, {"soak": ("leak", "Host memory")}, []),
     "wrong_from_hundredth_call": ({}, {"soak": ("mismatch", "generation 98")}, []),
 }
-ON_ENGINES = {"concurrent", "rollout", "stops", "stream", "schema"}  # their faults are in servers
+# Their faults are planted in servers.
+ON_ENGINES = {"concurrent", "rollout", "traffic", "stops", "stream", "schema"}
 ON_TORCH = set(CHECKS) - ON_ENGINES
 OWN_FILES = {"software", "quality"}  # whose faults are in test_NAME.py
 TOP = f"checks = {list(CHECKS)}\nlengths = [512]\n"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from conformance import shipped
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.given_replies import GivenReply, paths_along
+from conformance.oracle.features import scores_lost_to_drafts
 from conformance.oracle.free_paths import FreePath
 from conformance.oracle.trace import Finding
 from conformance.results.case import Stage
@@ -54,6 +55,8 @@ class Writer:
         """All replies so far that hold a token, with the truth and the control along each."""
         given = [GivenReply(name, each.prompt, reply.tokens) for name, each, reply in self._written]
         paths = paths_along(self._cell, given) if given else []
+        if gap := scores_lost_to_drafts([reply for _, _, reply in self._written]):
+            self._cell.leaves_gap(gap)
         return [
             FreePath(wanted, reply, path)
             for (_, wanted, reply), path in zip(self._written, paths, strict=True)
