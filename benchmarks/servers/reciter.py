@@ -53,15 +53,18 @@ def script() -> dict[str, Line]:
         "one call": _call("get_weather", city="Lisbon"),
         "a call in Chinese": _call("get_weather", city="北京"),
         "two calls": _call("get_weather", city="Oslo") + "\n" + _call("get_weather", city="Lima"),
-        "a number and a boolean": _call("book_table", name="Ada", guests=4, outdoors=True),
-        "quotes and braces": _call("save_note", text='She said "yes" {twice} 🎉'),
-        "no arguments": "Let me look.\n" + _call("get_time"),
+        "a call with a number": _call("book_table", name="Ada", guests=4, outdoors=True),
+        "a call with quotes": _call("save_note", text='She said "yes" {twice} 🎉'),
+        "a call with no arguments": "Let me look.\n" + _call("get_time"),
         "a thought and a call": _thought("The tool knows.") + _call("get_weather", city="Cairo"),
         "a thought and an answer": _thought("Two and three make five.") + "5",
     }
     questions = shipped_requests("questions", ["enable_thinking"])
-    lines = {name: Line(questions[name], reply + END_OF_TURN) for name, reply in replies.items()}
-    bees = shipped.fixture("prompts")["chat"]["queries"][0]
+    lines = {
+        name: Line(question.body, reply + END_OF_TURN)
+        for question, (name, reply) in zip(questions, replies.items(), strict=True)
+    }
+    bees, winter = shipped.fixture("prompts")["chat"]["queries"]
     for name, question, reply in (
         ("bees", bees, f"They dry nectar in the comb.{END_OF_TURN}"),
         ("Chinese", "请用中文问好。", f"你好，很高兴见到你。{END_OF_TURN}"),
@@ -69,7 +72,13 @@ def script() -> dict[str, Line]:
         ("end of text", "Say goodbye.", f"Goodbye for now.{END_OF_TEXT}"),
     ):
         lines[name] = Line(asking(question), _thought("That is easy.") + reply)
-    return lines
+    history = [
+        *asking(bees)["messages"],
+        {"role": "assistant", "content": lines["bees"].reply.removesuffix(END_OF_TURN)},
+        *asking(winter)["messages"],
+    ]
+    reply = _thought("She told me.") + f"Ada, keep the hives dry.{END_OF_TURN}"
+    return {**lines, "winter": Line({"messages": history}, reply)}
 
 
 def _prompt(tokenizer: Any, request: dict[str, Any]) -> str:
@@ -80,7 +89,7 @@ def _prompt(tokenizer: Any, request: dict[str, Any]) -> str:
     return str(text)
 
 
-def _tokenizer(texts: list[str]) -> Any:
+def new_tokenizer(texts: list[str]) -> Any:
     """It splits text as SmolLM2's does. Only ASCII is merged, so other characters span tokens."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.Sequence(
@@ -107,8 +116,11 @@ def _tokenizer(texts: list[str]) -> Any:
     )
 
 
-def _train(model: Any, examples: list[tuple[list[int], list[int]]]) -> None:
-    """Until every token of every reply has its margin, so that no CPU's rounding matters."""
+def _train(model: Any, examples: list[tuple[list[int], list[int]]], is_byte: torch.Tensor) -> None:
+    """Until every token of every reply has its margin, so that no CPU's rounding matters.
+
+    Off its script it learns to shun bytes past ASCII: llama-server answers 500 to half a character.
+    """
     pad = torch.nn.utils.rnn.pad_sequence
     ids = pad([torch.tensor(prompt + reply[:-1]) for prompt, reply in examples], batch_first=True)
     places = [torch.arange(len(p) + len(r) - 1) >= len(p) - 1 for p, r in examples]
@@ -122,7 +134,9 @@ def _train(model: Any, examples: list[tuple[list[int], list[int]]]) -> None:
         if (best.indices[:, 0] == due).all() and margins.min() > _MARGIN:
             return
         optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(logits, due).backward()
+        noise = torch.randint(len(is_byte), (8, 48))
+        stray = model(noise, use_cache=False).logits.softmax(-1)[..., is_byte].sum(-1)
+        (torch.nn.functional.cross_entropy(logits, due) + 3 * stray.mean()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
     raise RuntimeError(f"The reciter has not learnt its script in {_MOST_STEPS} steps.")
@@ -130,9 +144,9 @@ def _train(model: Any, examples: list[tuple[list[int], list[int]]]) -> None:
 
 def write_reciter(folder: Path) -> Path:
     """Train it, and save it as a checkpoint in that folder."""
-    lines, bare = script().values(), _tokenizer([])
+    lines, bare = script().values(), new_tokenizer([])
     texts = [(_prompt(bare, line.request), line.reply) for line in lines]
-    tokenizer = _tokenizer([prompt + reply for prompt, reply in texts])
+    tokenizer = new_tokenizer([prompt + reply for prompt, reply in texts])
     ends = tokenizer.convert_tokens_to_ids([END_OF_TURN, END_OF_TEXT])
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -148,7 +162,9 @@ def write_reciter(folder: Path) -> Path:
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = LlamaForCausalLM(config)
-    _train(model, [(tokenizer.encode(prompt), tokenizer.encode(reply)) for prompt, reply in texts])
+        examples = [(tokenizer.encode(prompt), tokenizer.encode(reply)) for prompt, reply in texts]
+        pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
+        _train(model, examples, torch.tensor([not piece.isascii() for piece in pieces]))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
-from conformance.oracle.trace import Finding, Judged
+from conformance.oracle.exchanges import quoted
+from conformance.oracle.trace import Breach, Finding, Judged
+from conformance.worker.protocol.exchanges import ApiRequest
 from conformance.worker.protocol.records import Messages
-from conformance.worker.protocol.tokenizer import TokenizerReport, TokenizerUse
+from conformance.worker.protocol.tokenizer import Spelling, TokenizerReport, TokenizerUse
 from conformance.worker.protocol.verdicts import Blame, Cause
+
+_LONGEST_NAMED = 80  # characters of a string at fault
 
 
 def _broken(problem: str) -> Finding:
@@ -60,6 +64,35 @@ def judge_ids(ids: dict[str, list[int]], true_ids: dict[str, list[int]]) -> Find
             )
     count = sum(map(bool, true_ids.values()))
     return Finding(judged=Judged("the tokenizer", count, len(true_ids), "text"))
+
+
+def judge_spelling(found: Spelling) -> Finding:
+    """Hold an engine's own tokenizer against the checkpoint's, as far as the engine shows it."""
+
+    def differs(what: str, request: ApiRequest | None, expected: str, came: str) -> Finding:
+        problem = f"The engine's tokenizer {what}: {came} in place of the checkpoint's {expected}."
+        repeat = Breach(request, expected, came) if request else None
+        return Finding(problem, cause=Cause.TOKENIZER_CONTRACT, blame=Blame.STACK, breach=repeat)
+
+    text, ids, due = ascii(found.text[:_LONGEST_NAMED]), found.ids, found.true_ids
+    if ids is not None and ids != due:
+        at = first_difference(ids, due)
+        what = f"gives {text} other ids from position {at + 1}"
+        if ids[1:] == due:
+            what = f"adds {'a BOS' if found.bos in (None, ids[0]) else 'a token'} before {text}"
+        elif ids == due[1:] and due[0] == found.bos:
+            what = f"adds no BOS before {text}"
+        return differs(what, found.encoded_by, str(due[at : at + 6]), str(ids[at : at + 6]))
+    if found.count not in (None, len(due)):
+        what = f"makes a prompt of another length of {text}"
+        if ids is not None or abs((found.count or 0) - len(due)) == 1:
+            what += ", as an added or a missing BOS would"
+        return differs(what, found.counted_by, f"{len(due)} tokens", f"{found.count} tokens")
+    if found.decoded not in (None, *found.true_texts):
+        came, expected = str(found.decoded), found.true_texts[0]
+        what = f"decodes the ids of {text} wrongly"
+        return differs(what, found.decoded_by, quoted(expected, came), quoted(came, expected))
+    return Finding()
 
 
 def first_difference(one: str | list[int], other: str | list[int]) -> int:

@@ -112,6 +112,18 @@ class SecondOpinions:
                 own.answers.update(again.answers)
         return opinions
 
+    def trusted_plan(self, cell: CellPlan) -> CellPlan | None:
+        """The cell with its reference in trusted code, unless that is the target's own code.
+
+        Raises WorkerError.
+        """
+        plan, own = _second_plan(cell), self._lookup.meet(_own_plan(cell))
+        if names_its_reference(cell):
+            return plan
+        if cell.model.trust_remote_code and cell.target.launcher:
+            return None
+        return None if _is_same_code(self._lookup.meet(plan), own, cell) else plan
+
     def _beside(self, cell: CellPlan, own: Opinion) -> Opinions:
         if names_its_reference(cell):
             return self._beside_named(cell, own)

@@ -16,7 +16,14 @@ from ..model.generation import FORBIDDEN, Forcer, Recorder, force, observed
 from ..model.limits import max_positions
 from ..model.loaded import LoadedModel, as_list
 from ..model.tokenizing import chat_prompt, has_chat_template, stopped_clock, takes_images
-from ..protocol.chat import Conversation, ForceChat, ForceToolChat, ObservedChat, TrueChat
+from ..protocol.chat import (
+    Conversation,
+    ForceChat,
+    ForceToolChat,
+    ObservedChat,
+    TrueChat,
+    conversation,
+)
 from ..protocol.decoding import ForcedPath
 from ..protocol.handlers import handles_with_model
 from ..protocol.media import Medium
@@ -88,14 +95,6 @@ class _EosDelayer(Recorder):
             special = [*self.chat.stop_ids, *self.chat.loaded.tokenizer.all_special_ids]
             scores[:, [token for token in special if token < scores.shape[-1]]] = FORBIDDEN
         return scores
-
-
-def conversation(earlier: Messages, queries: list[str], replies: list[str]) -> Messages:
-    """Up to the first query that has no reply."""
-    messages = [*earlier, *({"role": "user", "content": query} for query in queries[:1])]
-    for reply, query in zip(replies, queries[1:]):
-        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": query}]
-    return messages
 
 
 def _reply_text(loaded: LoadedModel, tokens: list[int]) -> str:

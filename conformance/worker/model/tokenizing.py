@@ -47,18 +47,18 @@ def stopped_clock(tokenizer: Any, true_prompt: list[int] | None = None) -> Itera
 
     def dated(*args: Any, **kwargs: Any) -> Any:
         def ids_on(day: datetime) -> list[int]:
-            with _today_is(day):
+            with today_is(day):
                 text = render(*args, **{**kwargs, "tokenize": False, "return_dict": False})
             return list(tokenizer(text, add_special_tokens=False)["input_ids"])
 
-        with _today_is(day_of(true_prompt, ids_on, FIXED_DAY) if true_prompt else FIXED_DAY):
+        with today_is(day_of(true_prompt, ids_on, FIXED_DAY) if true_prompt else FIXED_DAY):
             return render(*args, **kwargs)
 
     with mock.patch.object(tokenizer, "apply_chat_template", dated):
         yield
 
 
-def _today_is(day: datetime) -> contextlib.AbstractContextManager[Any]:
+def today_is(day: datetime) -> contextlib.AbstractContextManager[Any]:
     """Patch the clock, since transformers has no argument that gives a template its date."""
     module = sys.modules.get("transformers.utils.chat_template_utils")
     if not hasattr(module, "datetime"):  # 4.44 and older give templates no clock
@@ -118,7 +118,7 @@ def tokenize(
     rendered = None
     if has_chat_template(tokenizer):
         ids[_CHAT] = chat_prompt(tokenizer, messages, (true_ids or {}).get(_CHAT))
-        rendered = _decode(tokenizer, ids[_CHAT])
+        rendered = decode_exactly(tokenizer, ids[_CHAT])
     return TokenizerReport(
         ids=ids,
         rendered_chat=rendered,
@@ -128,17 +128,21 @@ def tokenize(
 
 @handles_with_model(DecodeIds)
 def decode_ids(loaded: Any, sequences: list[list[int]]) -> list[str]:
-    return [_decode(loaded.tokenizer, ids) for ids in sequences]
+    return [decode_exactly(loaded.tokenizer, ids) for ids in sequences]
 
 
 def text_after(tokenizer: Any, prompt: list[int], tokens: list[int]) -> str:
     """Decoded alone, the first token could lose its leading space."""
-    before = _decode(tokenizer, prompt, skip_special_tokens=True)
-    whole = _decode(tokenizer, prompt + tokens, skip_special_tokens=True)
-    return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+    before = decode_exactly(tokenizer, prompt, skip_special_tokens=True)
+    whole = decode_exactly(tokenizer, prompt + tokens, skip_special_tokens=True)
+    return whole[len(shared_start(before, whole)) :]
 
 
-def _decode(tokenizer: Any, ids: list[int], **arguments: Any) -> str:
+def shared_start(text: str, other: str) -> str:
+    return os.path.commonprefix([text, other])  # noqa: RUF071
+
+
+def decode_exactly(tokenizer: Any, ids: list[int], **arguments: Any) -> str:
     return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False, **arguments))
 
 
@@ -162,8 +166,8 @@ def _first_broken_habit(tokenizer: Any) -> str | None:
 
 def _drops_eos(tokenizer: Any) -> bool:
     ids = tokenizer.encode("Good morning", add_special_tokens=False)
-    ended = _decode(tokenizer, [*ids, tokenizer.eos_token_id], skip_special_tokens=True)
-    return ended == _decode(tokenizer, ids, skip_special_tokens=True)
+    ended = decode_exactly(tokenizer, [*ids, tokenizer.eos_token_id], skip_special_tokens=True)
+    return ended == decode_exactly(tokenizer, ids, skip_special_tokens=True)
 
 
 def _takes_a_pad_token(tokenizer: Any) -> bool:

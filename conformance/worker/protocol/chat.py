@@ -1,5 +1,6 @@
 """A conversation, in the reference and on a device."""
 
+import json
 from dataclasses import field
 from typing import Optional
 
@@ -8,6 +9,26 @@ from .frames import ModelRequest
 from .media import Medium
 from .records import Messages, Record, Settings
 from .truth import Truth
+
+
+def conversation(earlier: Messages, queries: list[str], replies: list[str]) -> Messages:
+    """Up to the first query that has no reply."""
+    messages = [*earlier, *({"role": "user", "content": query} for query in queries[:1])]
+    for reply, query in zip(replies, queries[1:]):
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": query}]
+    return messages
+
+
+def _as_sent(message: Settings) -> Settings:
+    """Clients send a call's arguments as a string."""
+
+    def sent(call: Settings) -> Settings:
+        given = call["function"]["arguments"]
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": text}}
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(sent, calls))} if calls else message
 
 
 class ObservedChat(Record):
@@ -31,6 +52,12 @@ class Conversation(Truth):
     def uses_tools(self) -> bool:
         is_about_tools = (turn["role"] == "tool" or "tool_calls" in turn for turn in self.earlier)
         return bool(self.tools) or any(is_about_tools)
+
+    def body_of_turn(self, number: int) -> Settings:
+        """The chat request whose reply is that path."""
+        messages = conversation(self.earlier, self.queries, self.replies[:number])
+        tools = {"tools": self.tools} if self.tools else {}
+        return {"messages": list(map(_as_sent, messages)), **tools}
 
 
 class ForceChat(ModelRequest[ObservedChat]):

@@ -3,6 +3,7 @@
 from typing import Optional
 
 from .checkpoints import ModelFiles
+from .exchanges import ApiRequest
 from .frames import ModelRequest, Request
 from .records import Messages, Record
 
@@ -54,3 +55,26 @@ class DecodeIds(ModelRequest[list[str]]):
     """Decode each sequence of ids."""
 
     sequences: list[list[int]]
+
+
+class Spelling(Record):
+    """What the checkpoint's tokenizer and an engine's own made of a text. None is not shown."""
+
+    text: str
+    true_ids: list[int]  # with the BOS or the like that the checkpoint's tokenizer adds
+    true_texts: list[str]  # the right ways of decoding the text's own ids, the usual one first
+    bos: Optional[int]
+    ids: Optional[list[int]] = None
+    count: Optional[int] = None  # of the tokens in a completion's prompt
+    decoded: Optional[str] = None
+    # The requests that gave those three, if the engine is a server.
+    encoded_by: Optional[ApiRequest] = None
+    counted_by: Optional[ApiRequest] = None
+    decoded_by: Optional[ApiRequest] = None
+
+
+class Spell(ModelRequest[Spelling]):
+    """Have an engine's own tokenizer encode and decode the strings, joined into one text."""
+
+    strings: list[str]
+    as_prompt: bool = False  # also count the tokens that a completion makes of the text
