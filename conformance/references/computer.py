@@ -24,6 +24,7 @@ from conformance.worker.protocol.hosts import MATRIX_FILE
 from conformance.worker.protocol.loading import LoadForReference, Unload
 from conformance.worker.protocol.quantisation import ImportMatrix
 from conformance.worker.protocol.software import Software
+from conformance.worker.protocol.templates import RenderAfresh
 from conformance.worker.protocol.tokenizer import Tokenize, UseTokenizer
 
 
@@ -90,7 +91,7 @@ class ReferenceComputer:
 
         files = self._checkpoints.of_reference(cell).files
         try:
-            if isinstance(request, Tokenize | UseTokenizer):  # which need no weights
+            if isinstance(request, Tokenize | UseTokenizer | RenderAfresh):  # which need no weights
                 request = cast(Request[Reply], replace(request, files=files))
             elif isinstance(request, MeasureArtifact) and variant.artifact:
                 files = self._checkpoints.with_artifact(cell, variant.artifact).files

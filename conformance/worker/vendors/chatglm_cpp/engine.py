@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...checkpoints.damage import absent_weights
-from ...checks.chat import conversation
-from ...protocol.chat import ForceChat, ObservedChat
+from ...checks.spelling import true_spelling
+from ...protocol.chat import ForceChat, ObservedChat, conversation
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import Complete, Force, ForcedPath, Observed
 from ...protocol.engines import Follow
@@ -16,6 +16,7 @@ from ...protocol.frames import Refusal
 from ...protocol.handlers import handles_in_engine
 from ...protocol.records import Messages
 from ...protocol.replies import FreeReply, Wanted
+from ...protocol.tokenizer import Spell, Spelling
 from ...protocol.verdicts import Cause, Evidence
 from ...stacks.base import Stack
 from ..engines.base import Engine, choices, complaining
@@ -101,6 +102,14 @@ class Pipeline(Engine):
         """From the text, through its own tokenizer."""
         text = self.text_of(path.prompt)
         return self._along(path, self._pipeline.tokenizer.encode(text, self._longest))
+
+    @handles_in_engine(Spell)
+    def spell(self, strings: list[str], as_prompt: bool = False) -> Spelling:
+        text = "\n".join(strings)
+        for special in self.tokenizer.get_added_vocab():  # by design, it reads them as plain text
+            text = text.replace(special, "")
+        found, _ = true_spelling(self.tokenizer, text)
+        return replace(found, ids=self._pipeline.tokenizer.encode(text, 2 * len(found.true_ids)))
 
     @handles_in_engine(ForceChat)
     def force_chat(

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...checks.chat import conversation
 from ...model.tokenizing import chat_prompt, text_after
-from ...protocol.chat import ForceChat, ObservedChat
+from ...protocol.chat import ForceChat, ObservedChat, conversation
 from ...protocol.decoding import Complete, Force, ForcedPath, Observed
 from ...protocol.engines import Follow
 from ...protocol.handlers import handles_in_engine

@@ -7,10 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable
 
-from ...checks.chat import conversation
-from ...model.tokenizing import reads_the_clock, text_after
 from ...protocol.artifacts import NamedFile
-from ...protocol.chat import ForceChat, ObservedChat
+from ...protocol.chat import ForceChat, ObservedChat, conversation
 from ...protocol.checkpoints import ModelFiles
 from ...protocol.decoding import Complete, Force, ForcedPath, Observed
 from ...protocol.engines import Follow, ForceOnBusyServer, ServerActivity
@@ -21,6 +19,15 @@ from ...protocol.loading import LoadReport, ServerDialect
 from ...protocol.quality import ScorePassage
 from ...protocol.records import Messages, Settings
 from ...protocol.replies import EngineKind, Wanted
+from ...protocol.templates import (
+    DefaultSetting,
+    FindDefaults,
+    ScoreChat,
+    ScoredChat,
+    ShownPrompt,
+    ShowPrompt,
+)
+from ...protocol.tokenizer import Spell, Spelling
 from ...protocol.verdicts import Evidence
 from ...stacks.base import Stack
 from ..engines.base import Engine, complaining
@@ -29,14 +36,17 @@ from ..engines.http import Client, RequestRejected
 from ..engines.logprobs import flawed
 from ..engines.replies import Written
 from ..engines.tops import Top
-from . import exchanges, thoughts
+from . import exchanges
 from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
 from .api import Api, OllamaApi, Reply, prompt_mismatch
+from .chat_turns import ChatTurns, with_gap
+from .defaults import changing_defaults
 from .dialects import LlamaDialect
 from .identity import listed_models
 from .passages import score_passage
 from .served_file import named_file
+from .text_routes import TextRoutes
 
 _CANCELLED_STEPS = 256
 _MOST_IN_FLIGHT = 64
@@ -44,15 +54,6 @@ _AT_LOAD = "that the server gave during `load`"
 _NO_PLACEMENT = "A server does not show its device or its dtype, so neither was confirmed."
 _ONLY_CHAT = "The server takes no plain prompt, so no check but `chat` can judge it."
 _CROWD_UNJUDGED = "The server gives no log-probabilities, so only one of the requests was judged."
-_ONLY_LENGTH = "The server's chat template was compared only by the length of its prompt."
-_NO_LENGTH = "The server does not count a prompt's tokens, so its chat template was not compared."
-_NO_CHAT_ROUTE = "The server has no chat route, so each turn was judged as a plain completion."
-_DATED = (
-    "The model's chat template holds today's date, so the server's template and the replies of "
-    "its chat route were not compared."
-)
-_PARSED = "What the server's reasoning parser drops, and where it ends a thought, were not judged."
-_HIDDEN = "The chat route hides the model's thoughts, so the turn was judged as a plain completion."
 
 
 class Server(Engine):
@@ -66,6 +67,8 @@ class Server(Engine):
         self._api = neutral_api(Api(client, stack.options["model"] or _only_model(models)))
         self._can = abilities_of(self._api, self.engine_kind, self.tokenizer)
         self._dialect, replies = self._can.dialect, self._can.replies
+        is_llama = self.engine_kind is EngineKind.LLAMA_SERVER
+        self._text = TextRoutes(self, client, self._api, is_llama)
         self.reply_abilities = replies and replace(replies, context=_context(models, self._api))
 
     def fallbacks(self) -> list[str]:
@@ -181,7 +184,7 @@ class Server(Engine):
         with ThreadPoolExecutor(len(paths)) as pool:
             first, *_ = pool.map(ask, prompts, [len(path.tokens) for path in paths])
         found = self._read(paths[0], first)
-        return [_with_gap(_CROWD_UNJUDGED, found) if others else found]
+        return [with_gap(_CROWD_UNJUDGED, found) if others else found]
 
     @handles_in_engine(ForceChat)
     def force_chat(
@@ -192,43 +195,28 @@ class Server(Engine):
         replies: list[str],
         steps: int,
     ) -> ObservedChat:
+        chat = ChatTurns(self, self._api, self._force, self._read, self._resumed)
         turns = [
-            self._turn(path, conversation(earlier, queries, replies[:number]))
+            chat.turn(path, conversation(earlier, queries, replies[:number]))
             for number, path in enumerate(paths)
         ]
         return ObservedChat(turns, replies)
 
-    def _turn(self, path: ForcedPath, messages: Messages) -> Observed:
-        """Judge a turn through the chat route if possible, since only that uses the template."""
-        try:
-            reply = self._api.chat(messages, len(path.tokens))
-        except RequestRejected as rejected:
-            if rejected.status not in (404, 405):
-                raise
-            return _with_gap(_NO_CHAT_ROUTE, self._force(path))
-        if reads_the_clock(self.tokenizer):  # the server's date is not the reference's
-            return _with_gap(_DATED, self._force(path))
-        ends = (at for at, token in enumerate(path.tokens) if token in self.eos_ids)
-        due = path.tokens[: next(ends, None)]
-        is_parsed = thoughts.is_parsed(reply, *self.decode_ids([due]))
-        if is_parsed and not prompt_mismatch(reply, path.prompt):
-            turn = self._read_parsed(path, reply, due)
-        else:
-            turn = self._read(path, reply)
-        return _with_gap(_ONLY_LENGTH if reply.prompt_length else _NO_LENGTH, turn)
+    @handles_in_engine(ShowPrompt)
+    def show_prompt(self, request: ApiRequest) -> ShownPrompt:
+        return self._text.show_prompt(request)
 
-    def _read_parsed(self, path: ForcedPath, reply: Reply, due: list[int]) -> Observed:
-        """Judge the text that the server's parser was given."""
-        text = text_after(self.tokenizer, path.prompt[-8:], due)
-        if thoughts.is_cut_from(reply, text):
-            whole = replace(reply, text=text)
-        elif thoughts.hides_thoughts(reply, *self.decode_ids([due])):
-            return _with_gap(_HIDDEN, self._force(path))
-        elif (plain := self._resumed(path, 0)) and thoughts.is_cut_from(reply, plain.text):
-            whole = plain  # the reply left the path, perhaps at a near-tie that the parser hid
-        else:
-            whole = replace(reply, text=thoughts.with_tags(reply, text))
-        return _with_gap(_PARSED, self._read(path, whole))
+    @handles_in_engine(ScoreChat)
+    def score_chat(self, request: ApiRequest, path: ForcedPath) -> ScoredChat | None:
+        return self._text.score_chat(request, path)
+
+    @handles_in_engine(Spell)
+    def spell(self, strings: list[str], as_prompt: bool = False) -> Spelling:
+        return self._text.spell(strings, as_prompt, not self._can.wraps_prompts)
+
+    @handles_in_engine(FindDefaults)
+    def find_defaults(self, request: ApiRequest) -> list[DefaultSetting]:
+        return changing_defaults(self._client, self._api, self.files.folder, request)
 
     def _read(self, path: ForcedPath, reply: Reply, enough: float = 0.5) -> Observed:
         if complaint := prompt_mismatch(reply, path.prompt):
@@ -255,10 +243,6 @@ class Server(Engine):
                 "the server puts the prompts of /completions in its chat template, so it cannot "
                 "be given the reference's prompt"
             )
-
-
-def _with_gap(gap: str, observed: Observed) -> Observed:
-    return replace(observed, gaps=[gap, *observed.gaps])
 
 
 def _context(models: list[Settings], api: Api) -> int | None:
