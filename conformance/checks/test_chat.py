@@ -5,14 +5,18 @@ import pytest
 from conformance.catalogue import Cost, Reproduction
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.inputs import CheckInputs
+from conformance.execution.cell.served_prompts import is_served, judge_prompt
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.trace import Finding
+from conformance.references.chat_requests import shipped_requests
 from conformance.references.questions import STEPS
 from conformance.references.service import Reference
 from conformance.results.case import Verdict
 from conformance.results.outcome import Outcome
-from conformance.results.wording.phrases import some_of
+from conformance.results.wording.phrases import counted, some_of
 from conformance.worker.protocol.chat import Conversation, ForceChat, ForceToolChat
+from conformance.worker.protocol.exchanges import CHAT, ApiRequest
+from conformance.worker.protocol.templates import FindDefaults, TemplateVariables
 from conformance.worker.protocol.verdicts import Evidence
 
 
@@ -33,25 +37,71 @@ def test_chat(conformance_cell: Cell) -> None:
             with_tools[prompt.name] = conversation
         elif conversation.paths:
             held.append(conversation)
+    compared = []
     for conversation in held:
+        compared.append(_judge_served_prompts(cell, conversation))
+        if is_served(cell) and not compared[-1]:
+            cell.leaves_gap("Not every turn's prompt could be compared with the chat template's.")
         _judge_conversation(cell, conversation)
     if with_tools:
         _judge_as_rendered(cell, with_tools)
     turns = sum(len(each.paths) for each in held)
     summary = f"{turns} turns match the reference in prompt and reply."
+    if compared[0]:
+        count = _judge_other_requests(cell)
+        summary += f" So do the prompts of {counted(count, 'other request')}."
+    if is_served(cell):
+        _state_defaults(cell, _requests(inputs.shipped)[0])
     cell.passed(" ".join([*inputs.remarks(), summary]))
 
 
+def _requests(conversation: Reference) -> list[ApiRequest]:
+    """What a client would send for each turn."""
+    truth = conversation.reply_as(Conversation)
+    return [
+        ApiRequest(path.name, CHAT, truth.body_of_turn(number), path.private)
+        for number, path in enumerate(conversation.paths)
+    ]
+
+
+def _judge_served_prompts(cell: Cell, conversation: Reference) -> bool:
+    """Whether a server's own rendering of every turn was judged."""
+    feature = "tools" if conversation.reply_as(Conversation).uses_tools else "the chat route"
+    turns = zip(_requests(conversation), conversation.paths, strict=True)
+    return is_served(cell) and all(judge_prompt(cell, each, feature, path) for each, path in turns)
+
+
+def _judge_other_requests(cell: Cell) -> int:
+    """Judge the other forms that a request can have. Returns how many the template takes."""
+    variables = cell.ask(TemplateVariables())
+    requests = shipped_requests("conversations", variables or [])
+    return sum(bool(judge_prompt(cell, request, request.name)) for request in requests)
+
+
+def _state_defaults(cell: Cell, request: ApiRequest) -> None:
+    if found := cell.ask(FindDefaults(request.having(max_tokens=STEPS))):
+        settings = " and ".join(
+            f"`{each.name}`" + (f" ({each.value:g}, says {each.source})" if each.source else "")
+            for each in found
+        )
+        cell.leaves_gap(
+            f"The server's own default for {settings} changes the reply to a plain request. The "
+            "suite's requests turn it off, so users get other replies than were judged."
+        )
+
+
 def _judge_as_rendered(cell: Cell, conversations: dict[str, Reference]) -> None:
-    """An engine is sent no tools. It gets the prompts that the reference rendered with them."""
-    gap = "the engine's own rendering of tools was not judged: it was given the reference's prompt"
+    """An engine continues the prompts that the reference rendered with tools."""
+    unseen = [name for name, each in conversations.items() if not _judge_served_prompts(cell, each)]
+    if unseen:
+        cell.leaves_gap(f"For {some_of(unseen)}, the engine's own rendering was not judged.")
     try:
         cell.compare(*(path for each in conversations.values() for path in each.paths))
     except Outcome as outcome:
         if outcome.verdict is not Verdict.SKIP:
             raise
-        gap = "nothing was judged: engines are sent no tools, and this one takes no rendered prompt"
-    cell.leaves_gap(f"For {some_of(conversations)}, {gap}.")
+        why = "the engine takes no rendered prompt"
+        cell.leaves_gap(f"For {some_of(conversations)}, no reply was judged: {why}.")
 
 
 def _judge_conversation(cell: Cell, conversation: Reference) -> None:

@@ -79,6 +79,7 @@ def prompts(turns):
 def tokenizer_problems(files, true_ids):
     findings = []
     cell = SimpleNamespace(
+        is_engine=False,
         tokenize=lambda **inputs: tokenizing.tokenize(files, **inputs),
         reference=lambda kind: Reference("", [], TokenizerReport(true_ids, None, None)),
         judge=lambda finding, **_: findings.append(finding),

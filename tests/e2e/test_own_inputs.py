@@ -212,7 +212,7 @@ def test_what_a_speech_model_does_not_hear_is_a_gap(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_engine_is_given_the_references_rendering_of_tools(run, tmp_path):
+def test_a_server_renders_a_labs_calls_of_tools(run, tmp_path):
     files = small_checkpoint(tmp_path / "mini", max_position_embeddings=512)
     lines = [{"messages": LOOP}, {"prompt": "many words " * 200}]
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
@@ -221,10 +221,9 @@ def test_an_engine_is_given_the_references_rendering_of_tools(run, tmp_path):
         server = f'[targets.cpu]\ndevice = "cpu"\nstack = "openai"\noptions.url = "{url("ids")}"'
         finished = run(matrix + model_table(files) + server)
     assert "the model's context holds 512 tokens" in gaps(finished, "mini", "decode")[0]
-    assert gaps(finished, "mini", "chat")[-1] == (
-        "For p.jsonl:1, the engine's own rendering of tools was not judged: it was given the "
-        "reference's prompt."
-    )
+    chat = finished.case(check="chat")
+    assert chat["verdict"] == "pass"
+    assert "p.jsonl:1, the engine's own rendering" not in " ".join(chat["gaps"])
 
 
 MEASURES = """

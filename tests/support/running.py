@@ -56,13 +56,14 @@ class Finished:
         return case
 
     def not_passed(self, **fields):
-        """But for `software` with one opinion, which is what the tests' one Python gives."""
+        """But for two usual skips: the tests have one Python, and miniatures have no tools."""
         cases = self.select(**fields)
         assert cases, self.output
         return [
             (case["model"], case["dtype"], case["check"], case["message"])
             for case in cases
             if case["verdict"] != "pass" and case["cause"] != "one-opinion"
+            if (case["check"], case["verdict"], case["cause"]) != ("tools", "skip", None)
         ]
 
 
