@@ -161,8 +161,6 @@ def test_a_parsed_reply_that_leaves_the_path_is_read_like_a_plain_one(connect, c
 @pytest.mark.parametrize(
     ("habits", "gap"),
     [
-        ("ids", "only by the length"),
-        ("no-usage", "does not count"),
         ("no-chat", "no chat route"),
         ("reasoning", "reasoning parser"),
     ],
@@ -370,7 +368,8 @@ def served(tmp_path_factory, files, url):
 def test_a_healthy_server_passes_what_applies_and_skips_the_rest(served):
     cases = {case["check"]: case for case in served.select(target="ids")}
     passed = {check: case["evidence"] for check, case in cases.items() if case["verdict"] == "pass"}
-    assert passed == {"load": None, "decode": "logits", "generate": "text", "chat": "text"}
+    with_replies = {"decode": "logits", "generate": "text", "chat": "text"}
+    assert passed == {"load": None, "tokenizer": None, **with_replies}
     assert cases.pop("software")["cause"] == "one-opinion"
     for check in cases.keys() - passed.keys():
         assert cases[check]["verdict"] == "skip"

@@ -66,7 +66,7 @@ FAULTS = {
 # Their faults are planted in servers.
 ON_ENGINES = {"concurrent", "rollout", "traffic", "stops", "stream", "schema"}
 ON_TORCH = set(CHECKS) - ON_ENGINES
-OWN_FILES = {"software", "quality"}  # whose faults are in test_NAME.py
+OWN_FILES = {"software", "quality", "tools"}  # whose faults are in files named after them
 TOP = f"checks = {list(CHECKS)}\nlengths = [512]\n"
 
 

@@ -14,7 +14,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
 ABSENT = '[targets.far]\ndevice = "cuda:99"\n'
 SMALL = 'dtypes = ["fp32"]\nchecks = ["load", "placement"]\n' + MINI
 FLOAT_CELLS, QUANTISED_CELLS = 38, 18  # of each of the default matrix's four models
-CHECKS = 16  # of a float cell; a quantised one has `weights` and `quality` too
+CHECKS = 17  # of a float cell; a quantised one has `weights` and `quality` too
 VLLM_CELLS = 3  # which have `concurrent` and `stream` too
 ENGINE_CELLS = 6  # which have `rollout`, `stops` and `schema` too
 

@@ -203,6 +203,8 @@ class Handler(BaseHTTPRequestHandler):
                 raise Rejected(500, "a worker restarted")
             if "chokes-on-ids" in habits and isinstance(body.get("prompt"), list):
                 raise Rejected(500, "'list' object has no attribute 'strip'")
+            if route == "tokenize":
+                raise Rejected(404, "not found")
             if "chat" in route and habits & {"no-chat", "broken-chat"}:
                 raise Rejected(404 if "no-chat" in habits else 500, "no chat here")
             if "full" in habits:
