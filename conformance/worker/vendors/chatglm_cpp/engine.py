@@ -109,7 +109,7 @@ class Pipeline(Engine):
         for special in self.tokenizer.get_added_vocab():  # by design, it reads them as plain text
             text = text.replace(special, "")
         found, _ = true_spelling(self.tokenizer, text)
-        return replace(found, ids=self._pipeline.tokenizer.encode(text, 2 * len(found.true_ids)))
+        return replace(found, ids=self._pipeline.tokenizer.encode(text, 8 + len(text.encode())))
 
     @handles_in_engine(ForceChat)
     def force_chat(
