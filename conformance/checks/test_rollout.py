@@ -9,8 +9,9 @@ from conformance.catalogue import Cost
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.free_replies import Writer
 from conformance.oracle.engine_sampling import judge_allowed
-from conformance.oracle.free_paths import FreePath
-from conformance.oracle.rollout import CHANCE_TO_SEE, judge_scores, judge_tokens, rarest_fault_seen
+from conformance.oracle.evidence import steps_judged
+from conformance.oracle.free_paths import LEAST_FAULTS, FreePath
+from conformance.oracle.rollout import clear_steps, judge_scores, judge_tokens
 from conformance.worker.protocol.replies import EngineSampler, SamplerStage, Wanted
 from conformance.worker.protocol.verdicts import Evidence
 
@@ -50,7 +51,14 @@ def test_rollout(conformance_cell: Cell) -> None:
     cell.judge(*findings, evidence=Evidence.LOGITS if scored else Evidence.TOKENS)
     if not sampled:
         cell.leaves_gap("The engine is not known to have top_k, so no request was sampled.")
-    cell.passed(_summary(writer, written, greedy, sum(len(each.tokens) for each in replies)))
+    summary = _how_long(writer, written, sum(len(each.tokens) for each in replies))
+    if clear := clear_steps(greedy, banned) // LEAST_FAULTS:
+        rarest = (steps_judged(findings) or 0) // LEAST_FAULTS
+        summary += (
+            f" In 95% of runs, the check would see one random token in {rarest:,}, or one "
+            f"second-best token in {clear:,}."
+        )
+    cell.passed(summary)
 
 
 def _write_in_batches(writer: Writer, begun: list[tuple[str, list[int]]]) -> None:
@@ -65,16 +73,12 @@ def _write_in_batches(writer: Writer, begun: list[tuple[str, list[int]]]) -> Non
         writer.write(batch)
 
 
-def _summary(writer: Writer, written: list[FreePath], greedy: list[FreePath], long: int) -> str:
+def _how_long(writer: Writer, written: list[FreePath], long: int) -> str:
+    """`long` is the number of tokens in the long replies."""
     tokens = sum(len(each.reply.tokens) for each in written)
     said = [f"{tokens:,} tokens in {len(written)} free replies are right."]
     if long < STEPS * (len(writer.plain) + len(writer.repetitive)):
         is_cut = any(BATCH_STEPS < each.wanted.steps < STEPS for each in written)
         why = f"the context holds {writer.context} tokens" if is_cut else "the engine ended them"
         said.append(f"Some replies are shorter than {STEPS} tokens, because {why}.")
-    if rarest := rarest_fault_seen(greedy, writer.can.banned):
-        said.append(
-            f"A fault that changes one token in {rarest:,} would be seen in "
-            f"{CHANCE_TO_SEE:.0%} of runs."
-        )
     return " ".join(said)

@@ -16,7 +16,7 @@ from conformance.oracle.engine_sampling import (
     least_heat_seen,
     strays_if_ignored,
 )
-from conformance.oracle.free_paths import FreePath
+from conformance.oracle.free_paths import LEAST_FAULTS, FreePath
 from conformance.oracle.sampling import FALSE_ALARM_RATE, judge_draws, judge_seed
 from conformance.oracle.trace import Judged
 from conformance.results.wording.phrases import some_of
@@ -43,7 +43,6 @@ ENGINE_SAMPLERS = {
     EngineSampler(temperature=0.0, frequency_penalty=2.0): 4,
     EngineSampler(temperature=0.0, presence_penalty=2.0): 4,
 }
-LEAST_STRAYS = 3  # that an ignored setting must be expected to cause, for a 95% chance of one
 _TOO_COARSE = "rounding moves the scores too much, or the model is too sure of each token"
 
 
@@ -118,13 +117,13 @@ def _on_an_engine(cell: Cell) -> None:
 
     for sampler in filter(_has_a_cut, samplers):
         own_replies = [each for each in written if each.wanted.sampler == sampler]
-        if strays_if_ignored(own_replies, can) < LEAST_STRAYS:
+        if strays_if_ignored(own_replies, can) < LEAST_FAULTS:
             cell.leaves_gap(f"In these replies, {sampler} changes too little to be judged.")
     said = [
         f"{tokens:,} tokens from {len(samplers)} samplers are allowed and follow their "
-        f"distribution, at a false-alarm rate of {FALSE_ALARM_RATE:g} for the distribution."
+        f"distributions, by tests with one false alarm in {1 / FALSE_ALARM_RATE:,.0f} runs."
     ]
-    if rarest := int(telling / LEAST_STRAYS):
+    if rarest := int(telling / LEAST_FAULTS):
         said.append(f"One stray token in {rarest:,} would be seen in 95% of runs.")
     if heat:
         said.append(f"A temperature that is off by a factor of {heat:g} would be seen.")

@@ -37,7 +37,7 @@ class Choices:
 
     def objection(self, step: int, token: int) -> Finding | None:
         gap, allowed = self._gap(step, token), self._allowed
-        limit = max(allowed.near_tie, float(np.sqrt(2) * allowed.unstable[step]))
+        limit = float(allowed.near_ties[step])
         if gap > limit and allowed.may_flip[step] and self._flips < _MOST_FLIPS:
             self._flips += 1
             limit = allowed.near_tie_at_a_flip

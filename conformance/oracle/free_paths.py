@@ -9,6 +9,8 @@ from conformance.oracle.trace import Expected
 from conformance.worker.protocol.decoding import Trace
 from conformance.worker.protocol.replies import FreeReply, Wanted
 
+LEAST_FAULTS = 3  # where this many are expected, at least one occurs in 95% of runs
+
 
 class FreePath(NamedTuple):
     """What was asked, what came, and the path whose tokens are the reply's."""

@@ -1,6 +1,5 @@
 """Judge long greedy replies after the fact. docs/rollout.md gives the reasons."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +22,6 @@ from conformance.worker.protocol.replies import TopScores
 from conformance.worker.protocol.verdicts import Evidence
 
 WINDOW = 32  # the steps for which the usual limits are made
-CHANCE_TO_SEE = 0.95  # of a fault at the rate that a result states
 _RESAMPLES, _LOWEST_SHARE = 10_000, 0.001
 
 
@@ -49,15 +47,15 @@ def judge_scores(replies: list[FreePath], banned: list[int]) -> Finding:
     return replace(found, judged=None) if any(each.reply.drafted for each in replies) else found
 
 
-def rarest_fault_seen(replies: list[FreePath], banned: list[int]) -> int:
-    """N, such that a fault that makes one token in N any other one is likely to be seen."""
+def clear_steps(replies: list[FreePath], banned: list[int]) -> int:
+    """The number of steps at which even the second-best token would fail."""
     steps = 0
     for path in (without(each.path, banned) for each in replies):
         allowed = after_unseen_flips(path) or tolerance(path)
         lead = path.trace.logits[:, 0] - path.trace.logits[:, 1]
-        limits = np.maximum(allowed.near_tie, np.sqrt(2) * allowed.unstable)
-        steps += int((lead > np.where(allowed.may_flip, allowed.near_tie_at_a_flip, limits)).sum())
-    return int(steps / -math.log(1 - CHANCE_TO_SEE))
+        limits = np.where(allowed.may_flip, allowed.near_tie_at_a_flip, allowed.near_ties)
+        steps += int((lead > limits).sum())
+    return steps
 
 
 def _windows(path: Expected) -> list[Expected]:

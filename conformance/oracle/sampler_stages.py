@@ -31,9 +31,9 @@ def steps_of(drawn: FreePath, can: ReplyAbilities) -> Steps:
     assert sampler
     truth, allowed = path.trace, after_unseen_flips(path) or tolerance(path)
     raw = truth.logits.astype(np.float64)
-    near_tie = np.maximum(allowed.near_tie, np.sqrt(2) * allowed.unstable)
-    near_tie[allowed.may_flip] = allowed.near_tie_at_a_flip
-    usual_gap = np.where(near_tie > allowed.near_tie, near_tie, np.sqrt(2) * allowed.median)
+    near_tie = np.where(allowed.may_flip, allowed.near_tie_at_a_flip, allowed.near_ties)
+    usual_gap = np.sqrt(2) * np.maximum(allowed.median, allowed.own / WORST_STEP_FACTOR)
+    usual_gap = np.where(allowed.may_flip, near_tie, usual_gap)
     if (factor := sampler.repetition_penalty) != 1:  # then an error common to all logits counts too
         common = np.abs((path.control.logits - raw).mean(axis=1)).max() if path.control else 0.0
         near_tie = factor * near_tie + (factor - 1) * WORST_STEP_FACTOR * common

@@ -61,11 +61,20 @@ class Tolerance:
     flip: float  # the limit for a step at which routing flipped
     may_flip: np.ndarray  # for each step
     unstable: Floats  # the limit for a step at which the control itself is over `step`; else 0
+    own: Floats | float = (
+        0.0  # on an engine's reply: each step's limit by its control's error
+    )
 
     @property
     def near_tie(self) -> float:
         """The widest gap between two logits that their errors can close."""
         return float(np.sqrt(2) * self.step)
+
+    @property
+    def near_ties(self) -> Floats:
+        """`near_tie` for each step, which is wider where rounding moves the scores most."""
+        widths: Floats = np.sqrt(2) * np.maximum(self.step, np.maximum(self.unstable, self.own))
+        return widths
 
     @property
     def near_tie_at_a_flip(self) -> float:
@@ -174,6 +183,9 @@ def tolerance(expected: Expected, is_routing_held: bool = False) -> Tolerance:
         step = max(step, min(WORST_STEP_FACTOR * float(errors.max()), widest))
         worst_tail = float(tail_errors(expected.control, truth).max())
         tail = max(step, min(WORST_STEP_FACTOR * worst_tail, widest))
+    if expected.is_given:  # rounding's worst in thousands of choices is beyond its worst in 32
+        step = max(step, WORST_STEP_FACTOR * median)
+        tail = max(tail, step)
     if expected.whole:
         least = tolerance(expected.whole)
         median, step, tail = max(median, least.median), max(step, least.step), max(tail, least.tail)
@@ -182,4 +194,5 @@ def tolerance(expected: Expected, is_routing_held: bool = False) -> Tolerance:
         may_flip = expected.routing_margins <= _tie_margin(median, expected)  # NaN is not
     flip = max(step, FLIP_OF_SPREAD * scale)
     unstable = np.where(errors > step, np.minimum(WORST_STEP_FACTOR * errors, min(flip, most)), 0.0)
-    return Tolerance(median, step, tail, flip, may_flip, unstable)
+    own = np.minimum(WORST_STEP_FACTOR * MEDIAN_FACTOR * errors, min(flip, most))
+    return Tolerance(median, step, tail, flip, may_flip, unstable, own if expected.is_given else 0)

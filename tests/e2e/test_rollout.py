@@ -93,7 +93,7 @@ def test_a_healthy_server_is_green_and_says_what_could_be_seen(url, tmp_path):
     long, sampled = (finished.case(check=check) for check in ("rollout", "sample"))
     assert (long["verdict"], long["evidence"], long["gaps"]) == ("pass", "logits", []), long
     assert long["steps_judged"] > 4096
-    assert "one token in 1," in long["message"]
+    assert "one random token in 1,405" in long["message"]
     assert sampled["verdict"] == "pass", sampled
     assert "2,048 tokens from 10 samplers" in sampled["message"]
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from conformance.checks.test_sample import ENGINE_SAMPLERS, LEAST_STRAYS, STEPS
+from conformance.checks.test_sample import ENGINE_SAMPLERS, STEPS
 from conformance.oracle import engine_sampling
 from conformance.oracle.engine_sampling import judge_allowed
+from conformance.oracle.free_paths import LEAST_FAULTS
 from conformance.worker.protocol.replies import EngineSampler, ReplyAbilities, SamplerStage, Wanted
 from tests.support.made_up_replies import HALF, Q4, VOCABULARY, made_up
 
@@ -103,4 +104,4 @@ def test_a_setting_that_changes_nothing_here_is_known_to_be_unjudged():
         written = [made_up(Wanted(PROMPT, 128, sampler), np.random.default_rng(0))]
         return engine_sampling.strays_if_ignored(written, HEAT_FIRST)
 
-    assert strays(EngineSampler(top_k=100)) < LEAST_STRAYS < strays(EngineSampler(top_k=2))
+    assert strays(EngineSampler(top_k=100)) < LEAST_FAULTS < strays(EngineSampler(top_k=2))

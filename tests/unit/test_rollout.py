@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from conformance.oracle.rollout import judge_scores, judge_tokens, rarest_fault_seen
+from conformance.oracle.rollout import clear_steps, judge_scores, judge_tokens
+from conformance.oracle.tolerance import step_errors, tolerance
 from conformance.worker.protocol.replies import Wanted
-from tests.support.made_up_replies import HALF, Q4, greedy, made_up
+from tests.support.made_up_replies import HALF, Q4, made_up
 
 
 def replies(seed=0, count=16, **how):
@@ -77,5 +78,13 @@ def test_fp32_needs_no_control():
 
 
 def test_coarser_rounding_sees_only_commoner_faults():
-    sharp, coarse = (rarest_fault_seen(replies(noise=n, choose=greedy), []) for n in (HALF, Q4))
-    assert 0 < coarse < 1000 < sharp < 4096 / 3
+    sharp, coarse = (clear_steps(replies(noise=n), []) for n in (HALF, Q4))
+    assert 0 < coarse < 3000 < sharp < 4096
+
+
+@pytest.mark.parametrize("unevenness", [0, 0.4])
+def test_a_near_tie_is_six_standard_deviations_at_every_step(unevenness):
+    path = replies(count=1, noise=Q4, unevenness=unevenness)[0].path
+    errors = step_errors(path.control, path.trace)
+    deviations = np.sqrt(2) * np.maximum(errors, np.median(errors))
+    assert (tolerance(path).near_ties / deviations).min() == pytest.approx(6)
