@@ -22,6 +22,7 @@ from conformance.worker.protocol.replies import TopScores
 from conformance.worker.protocol.verdicts import Evidence
 
 WINDOW = 32  # the steps for which the usual limits are made
+_MOST_WITHOUT_SCORES = 0.1
 _RESAMPLES, _LOWEST_SHARE = 10_000, 0.001
 
 
@@ -45,6 +46,19 @@ def judge_scores(replies: list[FreePath], banned: list[int]) -> Finding:
     found = _together(parts, "the replies with scores", "scored step")
     # An engine may show no scores for drafted tokens, which `judge_tokens` judges all the same.
     return replace(found, judged=None) if any(each.reply.drafted for each in replies) else found
+
+
+def why_scores_lack(replies: list[FreePath]) -> str | None:
+    """A gap, if more steps came without scores than split characters usually explain."""
+    firsts = [
+        token for each in replies if each.reply.scores for token in each.reply.scores.ids[:, 0]
+    ]
+    if (missing := firsts.count(-1)) <= _MOST_WITHOUT_SCORES * len(firsts):
+        return None
+    return (
+        f"The engine gave no scores at {missing:,} of the {len(firsts):,} steps for which they "
+        "were asked, so only the tokens were judged there."
+    )
 
 
 def clear_steps(replies: list[FreePath], banned: list[int]) -> int:

@@ -61,9 +61,7 @@ class Tolerance:
     flip: float  # the limit for a step at which routing flipped
     may_flip: np.ndarray  # for each step
     unstable: Floats  # the limit for a step at which the control itself is over `step`; else 0
-    own: Floats | float = (
-        0.0  # on an engine's reply: each step's limit by its control's error
-    )
+    own: Floats | float = 0.0  # on an engine's reply: each step's limit by its control's error
 
     @property
     def near_tie(self) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from conformance.oracle.rollout import clear_steps, judge_scores, judge_tokens
+from conformance.oracle.rollout import clear_steps, judge_scores, judge_tokens, why_scores_lack
 from conformance.oracle.tolerance import step_errors, tolerance
 from conformance.worker.protocol.replies import Wanted
 from tests.support.made_up_replies import HALF, Q4, made_up
@@ -65,9 +65,11 @@ def test_a_banned_token_need_not_be_chosen():
 
 def test_steps_with_no_scores_are_not_counted():
     (written,) = replies(count=1)
+    assert why_scores_lack([written]) is None
     written.reply.scores.ids[:40], written.reply.scores.logprobs[:40] = -1, np.nan
     finding = judge_scores([written], [])
     assert (finding.problem, finding.judged.count) == (None, 216)
+    assert "no scores at 40 of the 256 steps" in why_scores_lack([written])
 
 
 def test_fp32_needs_no_control():
