@@ -56,13 +56,14 @@ def _judge_engines_own(cell: Cell) -> None:
     if plain.ids is None and plain.count is None:
         cell.does_not_apply("the server neither shows nor counts the tokens of a text")
     cell.judge(judge_spelling(plain), stage=Stage.TOKENIZE)
-    judged = due = 0
+    judged, due, follows_the_file = 0, 0, False
     for strings in (*([each] for each in hard["starts"]), *hard["groups"].values()):
         found = cell.loaded.ask(Spell(strings), Stage.TOKENIZE)
         if judge_spelling(found).problem:
             cell.judge(judge_spelling(_narrowed(cell, strings, found)), stage=Stage.TOKENIZE)
         judged += len(strings) * (found.ids is not None or found.count is not None)
         due += len(strings)
+        follows_the_file |= found.ids not in (None, found.true_ids[0])
     why = "the server gives no count for the others"
     cell.judge(Finding(judged=Judged("the hard strings", judged, due, "string", why)))
     if plain.ids is None:
@@ -71,7 +72,10 @@ def _judge_engines_own(cell: Cell) -> None:
         cell.leaves_gap("Only the engine's encoding was judged, and not its decoding.")
     what = "number of tokens" if plain.ids is None else "ids"
     back = "" if plain.decoded is None else ", and are decoded rightly"
-    cell.passed(f"{judged} hard strings get the {what} of the checkpoint's tokenizer{back}.")
+    summary = f"{judged} hard strings get the {what} of the checkpoint's tokenizer{back}."
+    if follows_the_file:
+        summary += " On some, transformers differs from tokenizer.json, which the engine follows."
+    cell.passed(summary)
 
 
 def _narrowed(cell: Cell, strings: list[str], found: Spelling) -> Spelling:

@@ -8,6 +8,7 @@ import jsonschema
 
 from conformance.oracle.choices import Choices
 from conformance.oracle.exchanges import breach, kept, quoted
+from conformance.oracle.tokenizer import with_its_spaces
 from conformance.oracle.trace import Expected, Finding
 from conformance.worker.protocol.exchanges import Exchange, ToolCall
 from conformance.worker.protocol.records import Settings
@@ -56,7 +57,7 @@ def judge_parsed(answer: Exchange, written: WrittenReply, parses_thoughts: bool 
     for what, expected, came in _differences(answer, written, parses_thoughts):
         what = f"the {'streamed' if request.is_streamed else 'whole'} reply {what}"
         if not request.private:
-            what += f": {came} in place of {expected}"
+            what += with_its_spaces(f": {came} in place of {expected}")
         return breach(request, what, Cause.TOOL_CALL, expected, came)
     return kept(request)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.oracle.exchanges import breach, kept, quoted
-from conformance.oracle.tokenizer import first_difference
+from conformance.oracle.tokenizer import first_difference, with_its_spaces
 from conformance.oracle.trace import Finding, Judged
 from conformance.worker.protocol.templates import ChatPrompt, Rendered, ShownPrompt
 from conformance.worker.protocol.verdicts import Blame, Cause
@@ -78,7 +78,7 @@ def _differs(came: ChatPrompt, due: ChatPrompt, is_private: bool, holder: str) -
         return words
     start = max(0, first_difference(came.text, due.text) - _BEFORE)
     got, expected = (repr(each.text[start : start + _SHOWN]) for each in (came, due))
-    return f"{words}: it has {got} in place of {expected}"
+    return with_its_spaces(f"{words}: it has {got} in place of {expected}")
 
 
 def _with_json(text: str, rewritten: Callable[[Any, str], str]) -> str:

@@ -1,5 +1,6 @@
 """Judge a tokenizer's report."""
 
+import re
 from dataclasses import replace
 
 from conformance.oracle.exchanges import quoted
@@ -70,11 +71,13 @@ def judge_spelling(found: Spelling) -> Finding:
     """Hold an engine's own tokenizer against the checkpoint's, as far as the engine shows it."""
 
     def differs(what: str, request: ApiRequest | None, expected: str, came: str) -> Finding:
-        problem = f"The engine's tokenizer {what}: {came} in place of the checkpoint's {expected}."
+        both = with_its_spaces(f"{came} in place of the checkpoint's {expected}")
+        problem = f"The engine's tokenizer {what}: {both}."
         repeat = Breach(request, expected, came) if request else None
         return Finding(problem, cause=Cause.TOKENIZER_CONTRACT, blame=Blame.STACK, breach=repeat)
 
-    text, ids, due = ascii(found.text[:_LONGEST_NAMED]), found.ids, found.true_ids
+    text, ids = with_its_spaces(ascii(found.text[:_LONGEST_NAMED])), found.ids
+    due = max(found.true_ids, key=lambda each: (each == ids, first_difference(each, ids or [])))
     if ids is not None and ids != due:
         at = first_difference(ids, due)
         what = f"gives {text} other ids from position {at + 1}"
@@ -83,7 +86,7 @@ def judge_spelling(found: Spelling) -> Finding:
         elif ids == due[1:] and due[0] == found.bos:
             what = f"adds no BOS before {text}"
         return differs(what, found.encoded_by, str(due[at : at + 6]), str(ids[at : at + 6]))
-    if found.count not in (None, len(due)):
+    if found.count not in (None, *map(len, found.true_ids)):
         what = f"makes a prompt of another length of {text}"
         if ids is not None or abs((found.count or 0) - len(due)) == 1:
             what += ", as an added or a missing BOS would"
@@ -93,6 +96,11 @@ def judge_spelling(found: Spelling) -> Finding:
         what = f"decodes the ids of {text} wrongly"
         return differs(what, found.decoded_by, quoted(expected, came), quoted(came, expected))
     return Finding()
+
+
+def with_its_spaces(quotation: str) -> str:
+    """A message is published with single spaces, so those that follow another are escaped."""
+    return re.sub("(?<= ) ", r"\\x20", quotation)
 
 
 def first_difference(one: str | list[int], other: str | list[int]) -> int:

@@ -4,9 +4,12 @@ from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks.servers import reciter
 from conformance.references.chat_requests import shipped_requests
+from conformance.worker.checks.spelling import true_spelling
 from conformance.worker.checks.templates import render, template_variables
 from conformance.worker.checks.written_replies import read_reply
 
@@ -155,6 +158,18 @@ def test_null_content_is_not_made_empty_where_that_loses_a_call(holding):
     body = {"messages": [{"role": "assistant", "content": None, "tool_calls": [call]}]}
     template = "{% set m = messages[0] %}{{ m.tool_calls[0].function.name if m.content != '' }}."
     assert prompts(holding(template), body) == ["zebulon."]
+
+
+def test_a_server_may_follow_tokenizer_json_where_transformers_does_not(tmp_path):
+    reciter.new_tokenizer(["a  "]).save_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    in_file = tokenizer.encode("  42")
+    tokenizer.backend_tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    spelling, rebuilt = true_spelling(tokenizer, "  42")
+    assert spelling.true_ids == [rebuilt, in_file] and rebuilt != in_file
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    rendered = render(SimpleNamespace(tokenizer=tokenizer), reciter.asking("  42"))
+    assert [each.ids for each in rendered.by_jinja] == [rebuilt, in_file]
 
 
 def test_a_servers_date_may_be_a_day_off_and_its_time_is_not_compared(holding):

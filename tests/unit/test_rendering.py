@@ -74,6 +74,7 @@ def test_a_private_prompt_is_not_quoted():
     ("seen", "words"),
     [
         ({"ids": [1, 5, 6], "count": 3, "decoded": " hi"}, None),
+        ({"ids": [1, 9], "count": 2}, None),
         ({"ids": [1, 1, 5, 6]}, "adds a BOS"),
         ({"ids": [5, 6]}, "adds no BOS"),
         ({"ids": [1, 5, 7]}, "other ids from position 3"),
@@ -83,8 +84,13 @@ def test_a_private_prompt_is_not_quoted():
     ],
 )
 def test_an_engines_tokenizer(seen, words):
-    problem = judge_spelling(Spelling("hi", [1, 5, 6], ["hi", " hi"], 1, **seen)).problem
+    problem = judge_spelling(Spelling("hi", [[1, 5, 6], [1, 9]], ["hi", " hi"], 1, **seen)).problem
     assert words in problem if words else problem is None
+
+
+def test_a_run_of_spaces_survives_in_a_message():
+    assert r"'a \x20b'" in judged(shown("a  b"), "a b").problem
+    assert r"' \x2042'" in judge_spelling(Spelling("  42", [[1]], [], None, [2])).problem
 
 
 def test_the_hard_strings_are_many_and_differ():

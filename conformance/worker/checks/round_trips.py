@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +19,24 @@ def use_tokenizer(files: ModelFiles, texts: dict[str, str]) -> TokenizerUse:
         # A saved checkpoint states this setting. The tokenizer that we write for a miniature does
         # not, and transformers before 4.45 would take it to be on.
         tokenizer.clean_up_tokenization_spaces = False
-    bare = _from_file(tokenizer, Path(files.tokenizer, "tokenizer.json"))
+    bare = from_file_alone(tokenizer)
     model = getattr(bare or getattr(tokenizer, "backend_tokenizer", None), "model", None)
     trips = {name: _round_trip(tokenizer, bare, text) for name, text in texts.items()}
     special = [tokenizer.bos_token_id, tokenizer.eos_token_id]
     return TokenizerUse(trips, special, keeps_spaces=type(model).__name__ == "BPE")
 
 
-def _from_file(tokenizer: Any, file: Path) -> Any:
-    """The file's own tokenizer, unless the model's code is what reads the file."""
+@lru_cache(maxsize=1)
+def from_file_alone(tokenizer: Any) -> Any:
+    """The tokenizer of its tokenizer.json, unless the model's code is what reads that file."""
+    file = Path(tokenizer.name_or_path, "tokenizer.json")
     if not (file.is_file() and type(tokenizer).__module__.startswith("transformers.")):
         return None
     from tokenizers import Tokenizer  # which transformers requires
 
     try:
         return Tokenizer.from_file(str(file))
-    except Exception:  # a slow tokenizer reads other files; this one serves only to lay blame
+    except Exception:  # a slow tokenizer reads other files; this one is only a second opinion
         return None
 
 

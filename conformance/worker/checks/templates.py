@@ -20,6 +20,7 @@ from ..protocol.checkpoints import ModelFiles
 from ..protocol.handlers import handles, handles_with_model
 from ..protocol.records import Messages, Settings
 from ..protocol.templates import ChatPrompt, Render, RenderAfresh, Rendered, TemplateVariables
+from .round_trips import from_file_alone
 
 _JOINERS = ("\n", "", " ")  # of a message's parts: servers differ, and the API does not say
 
@@ -97,7 +98,10 @@ def _rendered(tokenizer: Any, body: Settings, day: datetime) -> Rendered:
     # A model's own code may render in any way, whatever template it holds.
     if not type(tokenizer).__module__.startswith("transformers_modules."):
         texts = list(forms_taken(partial(_by_jinja, tokenizer, body, day), body["messages"]))
-    return Rendered(prompts, [prompt(tokenizer(text, add_special_tokens=False)) for text in texts])
+    encoded = [tokenizer(text, add_special_tokens=False) for text in texts]
+    if bare := from_file_alone(tokenizer):
+        encoded += [bare.encode(text, add_special_tokens=False).ids for text in texts]
+    return Rendered(prompts, list(map(prompt, encoded)))
 
 
 def _by_jinja(tokenizer: Any, body: Settings, day: datetime, messages: Messages) -> str:

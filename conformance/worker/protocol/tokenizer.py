@@ -61,7 +61,7 @@ class Spelling(Record):
     """What the checkpoint's tokenizer and an engine's own made of a text. None is not shown."""
 
     text: str
-    true_ids: list[int]  # with the BOS or the like that the checkpoint's tokenizer adds
+    true_ids: list[list[int]]  # by transformers, and by tokenizer.json alone; with any BOS
     true_texts: list[str]  # the right ways of decoding the text's own ids, the usual one first
     bos: Optional[int]
     ids: Optional[list[int]] = None

@@ -32,7 +32,7 @@ from ...protocol.verdicts import Evidence
 from ...stacks.base import Stack
 from ..engines.base import Engine, complaining
 from ..engines.forcing import Forcing, with_another_ending
-from ..engines.http import Client, RequestRejected
+from ..engines.http import Client
 from ..engines.logprobs import flawed
 from ..engines.replies import Written
 from ..engines.tops import Top
