@@ -47,12 +47,12 @@ def test_a_model_is_split_between_two_of_its_own_workers(run, files):
 
 
 @contextlib.contextmanager
-def vllm_server(files, log):
+def vllm_server(files, log, *flags):
     port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", files.folder]
     command += ["--tokenizer", files.tokenizer, "--dtype", "bfloat16", "--enforce-eager"]
     command += ["--max-model-len", "1024", "--kv-cache-memory-bytes", "200000000"]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
+    command += ["--host", "127.0.0.1", "--port", str(port), *flags]
     with log.open("w") as file:
         env = {**os.environ, "VLLM_NO_USAGE_STATS": "1"}
         server = psutil.Popen(command, stdout=file, stderr=file, env=env)

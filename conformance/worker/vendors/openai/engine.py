@@ -35,7 +35,6 @@ from ..engines.forcing import Forcing, with_another_ending
 from ..engines.http import Client
 from ..engines.logprobs import flawed
 from ..engines.replies import Written
-from ..engines.tops import Top
 from . import exchanges
 from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
@@ -135,10 +134,6 @@ class Server(Engine):
             stops=self.engine_kind not in (EngineKind.VLLM, EngineKind.SGLANG),
             first_top=lambda wanted: self._dialect.ask(wanted, **self._can.steering).top,
         )
-
-    def _top_after(self, prompt: list[int]) -> Top:
-        wanted = Wanted(prompt, 1, scores=self._dialect.asking["logprobs"], stops=True)
-        return self._dialect.ask(wanted, **self._can.steering).top
 
     @handles_in_engine(ScorePassage)
     def score_passage(self, path: ForcedPath) -> Observed:
