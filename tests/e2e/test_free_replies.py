@@ -2,17 +2,21 @@
 
 import numpy as np
 import pytest
-import torch
 
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.protocol.decoding import ForcedPath
 from conformance.worker.protocol.replies import EngineSampler, Wanted
 from conformance.worker.protocol.stacks import StackSpec
 from conformance.worker.serving import loading
+from tests.support.free_replies import (
+    PROMPT,
+    assert_samplers_act,
+    assert_scores_are_true,
+    true_logprobs,
+)
 from tests.support.llama import llama_server, needs_llama_server, tiny_checkpoint, tiny_gguf
 
 pytestmark = needs_llama_server
-PROMPT = list(range(300, 340))
 
 
 def files():
@@ -37,15 +41,8 @@ def engine(url):
 
 
 @pytest.fixture(scope="module")
-def true_logprobs():
-    model = loading.load_for_reference(files(), "fp32").model
-
-    def along(tokens):
-        with torch.no_grad():
-            logits = model(torch.tensor([PROMPT + tokens[:-1]])).logits
-        return logits[0, len(PROMPT) - 1 :].log_softmax(1).numpy()
-
-    return along
+def model():
+    return loading.load_for_reference(files(), "fp32").model
 
 
 def test_the_report_names_the_server_and_its_sampler(engine):
@@ -55,27 +52,17 @@ def test_the_report_names_the_server_and_its_sampler(engine):
     assert engine.tokenizer.eos_token_id in report.replies.banned
 
 
-def test_scores_stay_at_their_steps_in_a_reply_that_is_no_valid_text(engine, true_logprobs):
+def test_scores_stay_at_their_steps_in_a_reply_that_is_no_valid_text(engine, model):
     (reply,) = engine.free_replies([Wanted(PROMPT, 200, EngineSampler(2.0), seed=1, scores=10)])
     assert (reply.complaint, len(reply.tokens)) == (None, 200)
     assert "\ufffd" in engine.tokenizer.decode(reply.tokens)
     shown = reply.scores.ids[:, 0] >= 0
     assert 100 < shown.sum() < 200
-    truth = np.take_along_axis(true_logprobs(reply.tokens), reply.scores.ids, 1)
-    assert np.abs(reply.scores.logprobs - truth)[shown].max() < 0.1
+    assert_scores_are_true(reply, model, 0.1)
 
 
-def test_only_the_samplers_that_are_asked_for_act(engine, true_logprobs):
-    samplers = (None, EngineSampler(3.0, top_k=3), EngineSampler(3.0))
-    replies = engine.free_replies([Wanted(PROMPT, 64, each, seed=2) for each in samplers])
-    worst_ranks = []
-    for reply in replies:
-        truth = true_logprobs(reply.tokens)
-        truth[:, engine.report().replies.banned] = -np.inf
-        chosen = np.take_along_axis(truth, np.c_[reply.tokens], 1)
-        worst_ranks.append((truth > chosen + 0.05).sum(1).max())
-    assert worst_ranks[:2] == [0, 2]
-    assert worst_ranks[2] > 40  # the server's own top_k
+def test_only_the_samplers_that_are_asked_for_act(engine, model):
+    assert_samplers_act(engine, model, 0.1)
 
 
 def test_penalties_count_the_whole_prompt(engine):
@@ -89,10 +76,10 @@ def test_penalties_count_the_whole_prompt(engine):
     assert "presence_penalty" in engine.report().replies.penalises_prompt
 
 
-def test_forcing_gets_the_scores_of_steps_that_end_inside_a_character(engine, true_logprobs):
+def test_forcing_gets_the_scores_of_steps_that_end_inside_a_character(engine, model):
     (free,) = engine.free_replies([Wanted(PROMPT, 64, scores=2)])
     lost = (free.scores.ids[:, 0] < 0).sum()
-    truth = true_logprobs(free.tokens)
+    truth = true_logprobs(model, free.tokens)
     watched = np.argsort(-truth)[:, :10]
     (seen,) = engine.force([ForcedPath(PROMPT, free.tokens, watched)])
     assert 0 < lost <= seen.first_tokens < 32

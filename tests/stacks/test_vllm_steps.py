@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from benchmarks.servers.proxy import Fault, proxy
 from conformance.explain.engine_scripts import _of_scores
@@ -10,12 +9,13 @@ from conformance.explain.script_header import stack_template
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.tolerance import expected_from
 from conformance.worker.protocol.engines import ServerActivity
-from conformance.worker.protocol.replies import EngineSampler, Wanted
+from conformance.worker.protocol.replies import Wanted
 from conformance.worker.protocol.stacks import StackSpec
 from conformance.worker.reference import truth
 from conformance.worker.serving import loading
 from tests.stacks.test_vllm import vllm_server
 from tests.support.checkpoints import small_checkpoint
+from tests.support.free_replies import assert_samplers_act
 
 ENGINE = {"enforce_eager": True, "max_model_len": 1024, "kv_cache_memory_bytes": 200_000_000}
 PROMPT = list(range(300, 600))  # several blocks of the cache
@@ -47,25 +47,9 @@ def engine(request, files, tmp_path_factory):
         yield loading.load(files, "fp32", StackSpec("openai", "cpu", options))
 
 
-def true_logprobs(reference, tokens):
-    with torch.no_grad():
-        logits = reference.model(torch.tensor([PROMPT + tokens[:-1]])).logits
-    return logits[0, len(PROMPT) - 1 :].log_softmax(1).numpy()
-
-
 def test_replies_have_ids_and_scores_and_follow_their_samplers(engine, reference):
     assert engine.report().engine == "vllm"
-    samplers = (None, EngineSampler(3.0, top_k=3), EngineSampler(3.0))
-    worst_ranks = []
-    for reply in engine.free_replies([Wanted(PROMPT, 48, each, 1, scores=5) for each in samplers]):
-        assert (reply.complaint, len(reply.tokens)) == (None, 48)
-        true = true_logprobs(reference, reply.tokens)
-        errors = reply.scores.logprobs - np.take_along_axis(true, reply.scores.ids, 1)
-        assert np.abs(errors).max() < 0.01
-        chosen = np.take_along_axis(true, np.c_[reply.tokens], 1)
-        worst_ranks.append((true > chosen + 0.01).sum(1).max())
-    assert worst_ranks[:2] == [0, 2]
-    assert worst_ranks[2] > 40
+    assert_samplers_act(engine, reference.model, 0.01)
 
 
 def test_the_prefix_cache_is_counted_and_can_be_left_out(engine):
