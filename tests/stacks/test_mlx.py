@@ -11,6 +11,8 @@ def test_a_healthy_cell_is_green(run, dtype):
     finished = run("lengths = [512]\n" + MINI + target("healthy", "mlx", [dtype]))
     weights = ["weights", "quality"] if dtype.startswith("int") else []
     assert_green(finished, "placement", "decode", "generate", "chat", "long", "shapes", *weights)
+    assert finished.case(check="stops")["verdict"] == "pass"
+    assert finished.case(check="schema")["cause"] == "not-supported"
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "int4"])
