@@ -7,10 +7,7 @@ from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.served_file import Served
 from conformance.oracle.scheme import judge_settings, perhaps_moved
 from conformance.oracle.trace import Finding
-from conformance.results.case import Stage, Verdict
-from conformance.results.outcome import Outcome
 from conformance.results.wording.phrases import some_of
-from conformance.worker.protocol.verdicts import Blame, Cause
 
 
 @pytest.mark.conformance_check(
@@ -44,12 +41,10 @@ def _judge_served_file(cell: Cell, served: Served, weights: Finding | None) -> N
     if file and file.settings:
         cell.judge(judge_settings(served.name, file))
     if not (file and weights and distances):
-        why = str(served.why_unread)
         # A user who names a GGUF file expects it to be read.
         if file and file.is_gguf and cell.plan.model.artifact and not cell.references.only_stored:
-            cause, blame = Cause.UNREADABLE_WEIGHTS, Blame.SUITE
-            raise Outcome(Verdict.ERROR, Stage.REFERENCE, f"{why}.", cause, blame)
-        cell.does_not_apply(why)
+            raise served.error()
+        cell.does_not_apply(str(served.why_unread))
     if served.doubt:
         cell.leaves_gap(served.doubt)
     settings = f"The {file.settings} settings of {served.path} are the checkpoint's"

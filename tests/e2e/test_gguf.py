@@ -124,7 +124,7 @@ def rarer(tmp_path_factory):
     small_checkpoint(folder / "three", num_hidden_layers=3, intermediate_size=512)
     shutil.copytree(folder / "three", deeper, dirs_exist_ok=True)
     matrix = CHECKS + model("other", "int4", q4, deeper) + model("f32", "fp32", tiny_gguf("F32"))
-    matrix += model("ternary", "int8", tiny_gguf("TQ2_0")) + model("half", "bf16", tiny_gguf())
+    matrix += model("ternary", "native", tiny_gguf("TQ2_0")) + model("half", "bf16", tiny_gguf())
     matrix += model("q4", "int4", q4) + model("keyless", "int4")
     matrix += started("llama") + started("fixed", file=tiny_gguf("Q4_K_M"))
     wanted = "(-llama- and not keyless) or q4-fixed or keyless-fixed"
@@ -141,9 +141,9 @@ def test_a_file_of_another_model_is_an_error(rarer):
 
 @pytest.mark.slow
 def test_an_unknown_type_is_an_error(rarer):
-    verdict, cause, message = outcome(rarer, "ternary", "weights")
-    assert (verdict, cause) == ("error", "unreadable-weights") and "type 35" in message
-    assert "coarse" in outcome(rarer, "ternary", "decode")[2]
+    for check in ("weights", "decode"):
+        verdict, cause, message = outcome(rarer, "ternary", check)
+        assert (verdict, cause) == ("error", "unreadable-weights") and "type 35" in message
 
 
 @pytest.mark.slow

@@ -244,6 +244,12 @@ def test_a_tensor_without_a_partner_is_refused(tmp_path, tensors, words, cause):
     assert refused.value.cause == cause
 
 
+def test_an_unknown_architecture_is_refused():
+    with pytest.raises(Refusal, match="lays out a gpt_neox model") as refused:
+        metadata.compare(read_header(tiny_gguf()), transformers.GPTNeoXConfig())
+    assert refused.value.cause == "unreadable-weights"
+
+
 def test_a_checkpoints_tensor_with_no_known_place_is_refused(tmp_path):
     files = converted(tmp_path)
     weights = load_file(file := Path(files.folder, "model.safetensors"))

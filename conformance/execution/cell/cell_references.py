@@ -62,7 +62,7 @@ class CellReferences:
         """Take the scheme of the loaded model, or of a server's file. Raises an Outcome."""
         self._declared = self._with_its_cache(seen.scheme)
         if found := self.served_file:
-            seen = found.placed(seen, self._plan.id.dtype)
+            seen = found.placed(seen, self._plan)
         self.scheme = self._with_its_cache(seen.scheme)
         return replace(seen, scheme=self.scheme)
 

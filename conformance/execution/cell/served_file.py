@@ -15,7 +15,7 @@ from conformance.worker.protocol.artifacts import (
     ServedFile,
 )
 from conformance.worker.protocol.placement import Placement
-from conformance.worker.protocol.verdicts import Cause
+from conformance.worker.protocol.verdicts import Blame, Cause
 
 _HOW = "For sharper evidence, name a copy of the served file in `artifact` or `--artifact`."
 
@@ -53,15 +53,23 @@ class Served:
         advice = "" if self.path else f" {_HOW}"
         return [f"The evidence is coarse, because {why}.{advice}", *sentences]
 
-    def placed(self, seen: Placement, dtype: str) -> Placement:
-        """What the file says takes the place of what the matrix declares."""
-        file, scheme, fallbacks = self.file, seen.scheme, seen.fallbacks
+    def error(self) -> Outcome:
+        """For a GGUF file that the suite cannot read."""
+        advice = "docs/gguf.md lists the types and architectures that can be read."
+        message, cause = f"{self.why_unread}.", Cause.UNREADABLE_WEIGHTS
+        return Outcome(Verdict.ERROR, Stage.LOAD, message, cause, Blame.SUITE, advice=advice)
+
+    def placed(self, seen: Placement, plan: CellPlan) -> Placement:
+        """What the file says takes the place of what the matrix declares. Raises an Outcome."""
+        file, scheme, fallbacks, dtype = self.file, seen.scheme, seen.fallbacks, plan.id.dtype
         if file and (file.scheme or file.float_dtype):
             scheme = file.scheme
-            if file.float_dtype not in (None, dtype) and not seen.is_reported:
+            if file.float_dtype not in (None, dtype):
                 held = file.float_dtype
                 problem = f"{self.name} holds {held}, not {dtype}: declare the dtype `{held}`."
                 fallbacks = [problem, *fallbacks]
+        elif file and plan.is_quantised and (plan.model.artifact or not scheme):
+            raise self.error()  # no control can round as an unknown type does
         return replace(seen, scheme=scheme, fallbacks=fallbacks)
 
 
