@@ -1,6 +1,7 @@
 """A compressed-tensors folder on vLLM's CPU build, against the truth of its own weights."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -21,9 +22,14 @@ def files(tmp_path_factory):
 
 
 def assert_sharp(finished, files):
-    assert finished.not_passed() == []
+    assert finished.not_passed(check="weights") == []
     case = finished.case(check="decode")
     print(case["scheme"], case["tolerance_used"])
+    flags = Path("/proc/cpuinfo").read_text()
+    saturates = "avx2" in flags and "vnni" not in flags  # a fault: see docs/tested.md
+    assert (case["verdict"], case["cause"]) == (
+        ("fail", "mismatch") if saturates else ("pass", None)
+    )
     assert case["evidence"] == "logits" and files.artifact in case["message"]
 
 
