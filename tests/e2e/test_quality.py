@@ -70,6 +70,19 @@ def test_a_loss_over_max_kl_is_red(on_torchao):
 
 
 @pytest.mark.slow
+def test_a_streamed_reference_gives_the_same_figures_from_small_entries(
+    on_torchao, files, run, tmp_path
+):
+    env = {"CONFORMANCE_MEMORY": "200MB", "CONFORMANCE_CACHE": str(tmp_path / "cache")}
+    matrix = 'checks = ["decode", "quality"]\n' + model_table(files)
+    finished = run(matrix + target("ao", "torchao", ["int4"]), env=env)
+    assert "streamed from disk" in finished.output
+    whole = on_torchao.case(model="mini", target="healthy")
+    assert finished.case(check="quality")["kl"] == pytest.approx(whole["kl"], rel=1e-4)
+    assert max(each.stat().st_size for each in tmp_path.rglob("*.entry")) < 1_000_000
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
