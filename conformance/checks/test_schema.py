@@ -51,11 +51,11 @@ def test_schema(conformance_cell: Cell) -> None:
 def _requests(asker: Asker) -> dict[str, ApiRequest]:
     schemas = json.loads((shipped.FIXTURES / "schemas.json").read_bytes())
     question = shipped.fixture("contract")["schema"]["question"]
-    request = asking("", question, BUDGET)
+    request = asker.without_thoughts(asking("", question, BUDGET))
     if not any(each.route == CHAT for each in asker.on_each_route):
         request = ApiRequest("", COMPLETIONS, {"prompt": f"{question}\n", "max_tokens": BUDGET})
     return {
-        name: bound_to(replace(request, name=f"the {name} schema"), schema, asker.truth.may_think)
+        name: bound_to(replace(request, name=f"the {name} schema"), schema)
         for name, schema in schemas.items()
     }
 

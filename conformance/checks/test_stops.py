@@ -1,6 +1,7 @@
 """The `stops` check."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,7 +23,7 @@ from conformance.oracle.stops import (
 )
 from conformance.oracle.streams import judge_stream
 from conformance.results.wording.phrases import counted, some_of
-from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange
+from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, Exchange
 from conformance.worker.protocol.plain_replies import REPLACEMENT
 
 BUDGETS = (1, 5)
@@ -62,7 +63,8 @@ class Stops:
         self._has_streams = self.cell.plan.target.declaration.is_remote
         self._tried: set[tuple[str, str]] = set()  # each kind of trial on each route
         self._ended: set[int] = set()  # the end tokens that were reached
-        self._stop_strings = self._budgets = 0
+        self._stop_strings: Counter[str] = Counter()  # that were judged, by route
+        self._budgets: Counter[str] = Counter()
         self._remarks: set[str] = set()
 
     def try_reference(self, script: Script, tokens: list[int]) -> None:
@@ -78,12 +80,10 @@ class Stops:
         self._try_stop_strings(plain, known, wanted)
 
     def try_turns_as_ids(self) -> None:
-        """No parser of thoughts stands between such a reply and its end."""
-        for path, (request, foreseen) in zip(self.asker.paths, self.asker.scripts, strict=True):
-            if request.route == CHAT and foreseen.is_certain_to_end:
-                body = {"prompt": path.prompt, "max_tokens": STEPS}
-                (plain,) = self.asker.send(ApiRequest(f"{request.name} as ids", COMPLETIONS, body))
-                if not plain.is_refused:  # not every server takes ids
+        for (request, foreseen), path in self.asker.chats_as_ids:
+            if foreseen.is_certain_to_end:
+                (plain,) = self.asker.send(request)
+                if not plain.is_refused:
                     self._judge_ending(plain, foreseen, path.tokens)
 
     def try_steered(self, script: Script) -> None:
@@ -95,7 +95,7 @@ class Stops:
             return
         self._try_budgets(plain, known)
         self._try_stop_strings(plain, known, stop_strings_in(known))
-        if self._stop_strings:
+        if self._stop_strings.total():
             self._try_bare_string(plain, known)
         if plain.request.route == CHAT:
             self._try_newer_budget(plain, known)
@@ -108,7 +108,7 @@ class Stops:
 
     def try_chinese(self, script: Script) -> None:
         """For a route on which the model has written no Chinese of its own accord."""
-        if self._stop_strings and self._is_new(IN_CHINESE, script.request.route):
+        if self._stop_strings.total() and self._is_new(IN_CHINESE, script.request.route):
             (plain,) = self.asker.send(script.request)
             if stop := stop_strings_in(script.foreseen.shown_by(plain)).get(IN_CHINESE):
                 self._try_stop_strings(plain, UNFORESEEN, {IN_CHINESE: stop})
@@ -121,13 +121,18 @@ class Stops:
                 "and `logit_bias` did not bring it about."
             )
         refused = {each.what for each in unsupported_in(self.cell.state.findings)}
-        for count, what in ((self._stop_strings, STOP_STRINGS), (self._budgets, BUDGETS_OF_TOKENS)):
-            if not count and what not in refused:
-                self.cell.leaves_gap(f"No reply with {what} could be judged.")
+        routes = [each.route for each in self.asker.on_each_route]
+        for counts, what in (
+            (self._stop_strings, STOP_STRINGS),
+            (self._budgets, BUDGETS_OF_TOKENS),
+        ):
+            untried = " or ".join(route for route in routes if not counts[route])
+            if untried and what not in refused:
+                self.cell.leaves_gap(f"On {untried}, no reply with {what} could be judged.")
         summary = (
             f"Replies end where they must at {counted(len(self._ended), 'end token')}, "
-            f"{counted(self._stop_strings, 'stop string')} and {counted(self._budgets, 'budget')} "
-            f"({counted(self.asker.sent, 'request')})."
+            f"{counted(self._stop_strings.total(), 'stop string')} and "
+            f"{counted(self._budgets.total(), 'budget')} ({counted(self.asker.sent, 'request')})."
         )
         self.cell.passed(" ".join([summary, *sorted(self._remarks)]))
 
@@ -148,17 +153,17 @@ class Stops:
     def _try_budgets(self, plain: Exchange, known: Foreseen) -> None:
         judge = partial(judge_budget, foreseen=known)
         for cut in self.asker.send(*(plain.request.having(max_tokens=n) for n in BUDGETS)):
-            self._budgets += self.asker.compare(judge, plain, cut)
+            self._budgets[cut.request.route] += self.asker.compare(judge, plain, cut)
 
     def _try_newer_budget(self, plain: Exchange, known: Foreseen) -> None:
         """Today's clients send this field. The stop string ends a reply that ignores it."""
         body = {key: value for key, value in plain.request.body.items() if key != "max_tokens"}
         body["max_completion_tokens"] = max(BUDGETS)
-        if self._stop_strings:
+        if self._stop_strings.total():
             body["stop"] = [known.text()]
         (cut,) = self.asker.send(replace(plain.request, body=body))
         finding = unanswered(cut, "max_completion_tokens") or judge_budget(plain, cut, known)
-        self._budgets += self.asker.judge(finding, cut)
+        self._budgets[CHAT] += self.asker.judge(finding, cut)
 
     def _try_bare_string(self, plain: Exchange, known: Foreseen) -> None:
         """`stop` may be one string. On the older route, some servers know only the list."""
@@ -179,7 +184,7 @@ class Stops:
             for kind, stop in stops.items():
                 named = replace(base.request, name=f"{base.request.name}, {mode}with {kind}")
                 (stopped,) = self.asker.send(named.having(stop=stop))
-                self._stop_strings += self.asker.compare(judge, base, stopped)
+                self._stop_strings[named.route] += self.asker.compare(judge, base, stopped)
                 if lacks_unfinished_stop(stopped.content, base.content, stopped):
                     self._remarks.add(
                         "Where the budget cuts a stream inside what might become a stop string, "

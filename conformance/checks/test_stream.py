@@ -26,11 +26,13 @@ def test_stream(conformance_cell: Cell) -> None:
         replies = (each for each in judged if each.request.route == route)
         return any(split & set(each.thoughts + each.content) for each in replies)
 
-    for script in asker.spelling_rare_characters if split else ():
-        route = script.request.route
-        if not has_split_character(route) and (whole := _compared(asker, script, is_optional=True)):
+    others = asker.spelling_rare_characters + [script for script, _ in asker.chats_as_ids]
+    for script in others if split else ():
+        is_needed = not has_split_character(script.request.route)
+        if is_needed and (whole := _compared(asker, script, is_optional=True)):
             judged.append(whole)
-        if not has_split_character(route):
+    for route in (each.route for each in asker.on_each_route):
+        if split and not has_split_character(route):
             cell.leaves_gap(f"No stream on {route} held a character that spans tokens.")
     routes = dict.fromkeys(each.request.route for each in judged)
     summary = f"{counted(len(judged), 'stream')} on {' and '.join(routes)} join to the whole reply"

@@ -16,11 +16,9 @@ _ENDINGS = ("", '"', 'n"', '0000"', "0", *("true"[n:] for n in (1, 2, 3)))
 _ENDINGS += (*("false"[n:] for n in (1, 2, 3)), "ull", "ll", "l")
 
 
-def bound_to(request: ApiRequest, schema: dict[str, Any], may_think: bool = False) -> ApiRequest:
+def bound_to(request: ApiRequest, schema: dict[str, Any]) -> ApiRequest:
     if request.route != CHAT:  # OpenAI has no schemas there; this is llama-server's field
         request = request.having(json_schema=schema)
-    elif may_think:  # thoughts would use up the budget
-        request = request.having(chat_template_kwargs={"enable_thinking": False})
     wanted = {"name": "reply", "strict": True, "schema": schema}
     return request.having(response_format={"type": "json_schema", "json_schema": wanted})
 

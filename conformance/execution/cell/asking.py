@@ -9,7 +9,7 @@ from conformance import shipped
 from conformance.execution.cell.cell import Cell
 from conformance.oracle.foresight import Doubt, Foreseen, foreseen_from
 from conformance.oracle.schemas import bound_to
-from conformance.oracle.trace import Finding
+from conformance.oracle.trace import Expected, Finding
 from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange, Send
 from conformance.worker.protocol.plain_replies import PlainReplies, TruePlainReplies
 from conformance.worker.protocol.verdicts import Evidence
@@ -67,7 +67,26 @@ class Asker:
 
     def biased(self, request: ApiRequest, name: str, token: int, budget: int) -> ApiRequest:
         named = replace(request, name=f"{request.name} with a bias towards {name}")
-        return named.having(logit_bias={str(token): _BIAS}, max_tokens=budget)
+        return self.without_thoughts(named).having(
+            logit_bias={str(token): _BIAS}, max_tokens=budget
+        )
+
+    def without_thoughts(self, request: ApiRequest) -> ApiRequest:
+        """Thoughts would use up a small budget, and a parser would take them out of the text."""
+        if request.route == CHAT and self.truth.may_think:
+            return request.having(chat_template_kwargs={"enable_thinking": False})
+        return request
+
+    @property
+    def chats_as_ids(self) -> list[tuple[Script, Expected]]:
+        """No parser of thoughts stands before these replies. Not every server takes ids."""
+        found = []
+        for (chat, foreseen), path in zip(self.scripts, self.paths, strict=True):
+            if chat.route == CHAT:
+                body = {"prompt": path.prompt, "max_tokens": STEPS}
+                request = ApiRequest(f"{chat.name} as ids", COMPLETIONS, body)
+                found.append((Script(request, foreseen), path))
+        return found
 
     @property
     def steered(self) -> list[Script]:
@@ -88,7 +107,7 @@ class Asker:
         scripts = []
         for each in self.on_each_route:
             named = replace(each, name=f"{each.name} bound to rare characters")
-            request = bound_to(named, {"const": text}, self.truth.may_think)
+            request = bound_to(self.without_thoughts(named), {"const": text})
             foreseen = Foreseen((reply,), certain=1)
             scripts.append(Script(request.having(max_tokens=2 * len(reply.encode())), foreseen))
         return scripts
