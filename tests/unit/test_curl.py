@@ -1,5 +1,6 @@
 """A reproduction's line carries any text to a server unchanged, and no secret."""
 
+import collections
 import json
 import subprocess
 import threading
@@ -29,8 +30,11 @@ TEXTS = [
 
 
 class Echo(BaseHTTPRequestHandler):
+    bodies = collections.deque()
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.bodies.append(body)
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps([self.path, self.headers["Authorization"], body]).encode())
@@ -47,13 +51,13 @@ def url():
         server.shutdown()
 
 
-def published(folder, keys, request):
+def published(folder, keys, request, beside=()):
     file = folder / "matrix.toml"
     file.write_text(f'{MINI}[targets.t]\ndevice = "cpu"\nstack = "openai"\n{keys}')
     matrix = read_matrix(file.name, folder, {})
     (plan,) = matrix.cells.values()
     files = ModelFiles("/my models", artifact="/my models/a.gguf")
-    found = Shell(plan.target, matrix.scrubber).repeating(Breach(request, "a", "b"), files)
+    found = Shell(plan.target, matrix.scrubber).repeating(Breach(request, "a", "b", beside), files)
     case = Case(**plan.id._asdict(), check="stops", verdict="fail", reproduction=found)
     return publishable(case, matrix.scrubber).reproduction
 
@@ -107,3 +111,11 @@ def test_a_private_prompt_has_no_reproduction():
     ]
     assert [each.breach for each in findings] == [None] * 4
     assert "hush" not in repr(findings)
+
+
+def test_requests_beside_it_are_sent_too_and_print_nothing(tmp_path, url):
+    free, bound = (ApiRequest("r", CHAT, {"prompt": text}) for text in ("free", "bound"))
+    found = published(tmp_path, f'options.url = "{url}/v1"', free, beside=(bound, bound))
+    Echo.bodies.clear()
+    assert pasted(f"{found.curl}; wait")[2] == free.body
+    assert sorted(body["prompt"] for body in Echo.bodies) == ["bound", "bound", "free"]
