@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from conformance.oracle.trace import Breach, Finding, Judged
 from conformance.results.reproduction import Unsupported
 from conformance.worker.protocol.exchanges import OK, ApiRequest, Exchange
+from conformance.worker.protocol.plain_replies import REPLACEMENT
 from conformance.worker.protocol.verdicts import Blame, Cause
 
 _LONGEST_QUOTE, _BEFORE_A_DIFFERENCE = 300, 100
@@ -76,11 +77,12 @@ def quoted(text: str, other: str = "") -> str:
 
 
 def lacks_unfinished_stop(text: str, due: str, exchange: Exchange) -> bool:
-    """Whether a stream that its budget cut lacks just an ending that might become a stop string.
+    """Whether a stream lacks its end, where the budget cut it inside a possible stop string.
 
-    A stream must hold such an ending back, and the API does not say that it must follow the cut.
+    A stream must hold back such tokens, and the API does not say that they must follow the cut.
     """
     if not (exchange.request.is_streamed and exchange.finish_reason == "length"):
         return False
-    lost, stops = due.removeprefix(text), exchange.request.stop_strings
-    return due.startswith(text) and bool(lost) and any(stop.startswith(lost) for stop in stops)
+    stops = exchange.request.stop_strings
+    starts = tuple(stop[:length] for stop in stops for length in range(1, len(stop)))
+    return text != due and due.startswith(text) and due.rstrip(REPLACEMENT).endswith(starts)

@@ -90,7 +90,7 @@ def judge_stop_strings(
         count, is_certain = plain.completion_tokens, False
         counts = range(count, count + 1) if count is not None else None
         due = _Due(plain.content, plain.finish_reason, counts)
-        where = "with a stop string that the reply does not hold"
+        where = "although no stop string occurs"
     if any(stop in stopped.content for stop in stops):
         return due.breach(stopped, "the reply holds a stop string")
     if part := due.missed_by(stopped):

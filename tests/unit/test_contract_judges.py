@@ -92,6 +92,15 @@ def test_stop_strings(stop, text, count, certain, due):
     assert verdict(judge_stop_strings(WHOLE, stopped, replace(KNOWN, certain=certain))) == due
 
 
+@pytest.mark.parametrize(
+    ("stop", "reason", "due"),
+    [("ee!", "length", "green"), ("ee!", "stop", "doubt"), ("four", "length", "doubt")],
+)
+def test_only_a_budget_excuses_a_stream_that_loses_a_held_token(stop, reason, due):
+    lacking = reply("One two鹦鹉", reason, stop=[stop], stream=True)
+    assert verdict(judge_stop_strings(reply(KNOWN.text(), reason), lacking)) == due
+
+
 def test_stop_strings_lie_where_their_names_say():
     found = {kind: stops[-1] for kind, stops in stop_strings_in(KNOWN).items()}
     assert list(found.values()) == ["thre", "鹦鹉", "鹦鹉"]
