@@ -1,6 +1,5 @@
 """A reproduction's line carries any text to a server unchanged, and no secret."""
 
-import collections
 import json
 import subprocess
 import threading
@@ -21,6 +20,7 @@ from tests.support.running import MINI
 from tests.support.servers import program
 
 KEY = "sk-4f9a71c2e8b35d06"
+RECEIVED = []
 TEXTS = [
     'it\'s "so" $(echo no) `echo no` ${HOME} !! \\n @file *',
     "two\nlines\r\tand  spaces \x00\x1b[31m\x7f\x85\u2028\u202e\ud83e",
@@ -30,11 +30,9 @@ TEXTS = [
 
 
 class Echo(BaseHTTPRequestHandler):
-    bodies = collections.deque()
-
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.bodies.append(body)
+        RECEIVED.append(body)
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps([self.path, self.headers["Authorization"], body]).encode())
@@ -116,6 +114,6 @@ def test_a_private_prompt_has_no_reproduction():
 def test_requests_beside_it_are_sent_too_and_print_nothing(tmp_path, url):
     free, bound = (ApiRequest("r", CHAT, {"prompt": text}) for text in ("free", "bound"))
     found = published(tmp_path, f'options.url = "{url}/v1"', free, beside=(bound, bound))
-    Echo.bodies.clear()
+    RECEIVED.clear()
     assert pasted(f"{found.curl}; wait")[2] == free.body
-    assert sorted(body["prompt"] for body in Echo.bodies) == ["bound", "bound", "free"]
+    assert sorted(body["prompt"] for body in RECEIVED) == ["bound", "bound", "free"]
