@@ -9,14 +9,13 @@ import sys
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-from conformance.catalogue import default_checks
 from conformance.results.case import Case, CaseId, Detail, KnownEntry
 from conformance.results.folder import Header, ModelRecord, TargetRecord
 from conformance.results.quality import Quality
 from conformance.worker.protocol.placement import Timing
 
-_LEFT_OUT = ("weights", "quality", "beam", "software")
-CHECKS = [check for check in default_checks() if check not in _LEFT_OUT][:10]
+CHECKS = ["load", "placement", "tokenizer", "decode", "generate"]
+CHECKS += ["chat", "long", "batch", "repeat", "cache"]
 DTYPES = ("bf16", "fp16")
 TARGETS = {
     "hpu-lazy": ("hpu", "optimum-habana", "Gaudi 2"),
