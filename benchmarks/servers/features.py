@@ -15,11 +15,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.servers.gguf_files import write_gguf
+from conformance.exports.features import API_CHECKS
 from conformance.matrix.features import LLAMA_SERVER, shipped_features
 from conformance.results.folder import new_run_id
 
 _COMMAND = [sys.executable, "-m", "conformance"]
-_API_CHECKS = ["stops", "stream", "schema", "tools"]
 _VLLM_FLAGS = ["--dtype", "bfloat16", "--enforce-eager", "--max-model-len", "2048"]
 _VLLM_FLAGS += ["--kv-cache-memory-bytes", "500000000"]
 
@@ -38,7 +38,7 @@ features = {json.dumps(list(shipped_features(LLAMA_SERVER)))}
 def _matrix(folder: Path, out: Path, engine: str, program: str) -> str:
     """One for each engine, since only llama-server serves the GGUF file."""
     used = (check for each in shipped_features(engine).values() for check in each["checks"])
-    checks = list(dict.fromkeys([*used, *_API_CHECKS]))
+    checks = list(dict.fromkeys([*used, *API_CHECKS]))
     text = f"checks = {json.dumps(checks)}\nlengths = [512]\n"
     text += f"[models.model]\nsource = {json.dumps(str(folder))}\n"
     if engine != LLAMA_SERVER:
@@ -77,7 +77,9 @@ def main() -> int:
             matrix.write_text(_matrix(folder, out, engine, program), encoding="utf-8")
             run = ["run", str(matrix), "--out", str(out / "runs" / new_run_id()), *more]
             status |= subprocess.run([*_COMMAND, *run], check=False).returncode
-    subprocess.run([*_COMMAND, "report", out / "runs", "--out", out / "site"], check=True)
+    report = ["report", str(out / "runs"), "--out", str(out / "site")]
+    if subprocess.run([*_COMMAND, *report], check=False).returncode:
+        return 1
     print((out / "site" / "features.md").read_text(encoding="utf-8"))
     return status
 

@@ -11,13 +11,13 @@ from conformance.oracle.rollout import judge_scores, judge_tokens
 from conformance.worker.protocol.replies import Wanted
 from conformance.worker.protocol.verdicts import Evidence
 
-# The largest usual block of a paged cache, which reuses only whole blocks. The prompts fill one
-# and their replies another, so the requests also outgrow a small cache while they run.
+# The largest usual block of a paged cache, which reuses only whole blocks. The prompts fill one.
+# The replies reach far into a third, so they outgrow a small cache even if they start unevenly.
 BLOCK = 128
 SESSIONS, BRANCHES = 5, 2
 OWN_TOKENS, LATER_STEPS = 8, 16
 SCORES, FEWEST_SCORES = 20, 10  # of a step; vLLM gives no more than 20
-COST = Cost(tokens=3200, passes=12)
+COST = Cost(tokens=3800, passes=12)
 
 
 @pytest.mark.conformance_check(
@@ -39,7 +39,7 @@ def test_traffic(conformance_cell: Cell) -> None:
     # Asking for scores can change how an engine decodes, so every other request asks for none.
     prompts = [beginning + ending for ending in endings[:SESSIONS]]
     first = [
-        (f"session {at + 1}", Wanted(prompt, block, scores=scores * (at % 2)))
+        (f"session {at + 1}", Wanted(prompt, block * 3 // 2, scores=scores * (at % 2)))
         for at, prompt in enumerate(prompts)
     ]
     replies = [reply.tokens for reply in writer.write(first)]

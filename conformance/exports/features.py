@@ -14,7 +14,7 @@ from conformance.worker.protocol.verdicts import Blame, Cause
 
 MARKDOWN_MARK = "<!-- The feature table of llm-conformance. -->"
 _NONE = "No target of these runs has `features`, and no server was asked for a part of the API."
-_API_CHECKS = ("stops", "stream", "schema", "tools")  # these have a row though nothing is refused
+API_CHECKS = ("stops", "stream", "schema", "tools")  # these have a row though nothing is refused
 _SIGNS = {Verdict.PASS: "✓", Verdict.KNOWN: "!", Verdict.FAIL: "✗", Verdict.SKIP: "–"}
 
 
@@ -62,7 +62,7 @@ class FeatureTable:
                 self.features.setdefault(feature, {})[column] = square
             elif record.stack in STACKS and STACKS[record.stack].is_server and not record.absent:
                 refusing = (case.check for case in cases if case.unsupported)
-                for check in dict.fromkeys([*_API_CHECKS, *refusing]):
+                for check in dict.fromkeys([*API_CHECKS, *refusing]):
                     if own := [case for case in cases if case.check == check]:
                         column = Column(lab, name, target.label)
                         self.api.setdefault(check, {})[column] = _square(target, own, None)

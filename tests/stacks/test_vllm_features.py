@@ -53,7 +53,7 @@ def together(engine):
 @pytest.mark.parametrize("engine", TARGETS)
 def test_the_features_act_and_are_right(run, engine):
     case = run(matrix(engine, "together") + together(engine), "-m", "together").case()
-    assert case["verdict"] == "pass", case
+    assert case["verdict"] == "pass", case["message"]
     for said in (
         "from the prefix cache",
         "chunks have 32",
