@@ -68,7 +68,7 @@ class Model:
         choice = {"text": text, "message": message(habits, text), "finish_reason": reason}
         if body.get("logprobs") and not habits & {"text-only", "no-logprobs"}:
             is_lost = "loses-logprobs" in habits and len(ids) > 20
-            count = 0 if is_lost else body["logprobs"]
+            count = 0 if is_lost else body.get("top_logprobs", body["logprobs"])
             tops = [self.top(habits, step, count, len(ids)) for step in scores]
             choice["logprobs"] = {"top_logprobs": tops}
         usage = {"prompt_tokens": len(ids), "completion_tokens": len(scores)}
@@ -101,6 +101,7 @@ class Model:
         if prompt and is_raw:
             return self.tokenizer(prompt)["input_ids"]
         messages = body.get("messages") or [{"role": "user", "content": prompt}]
+        messages = [{**each, "content": plain(each["content"])} for each in messages]
         if "own-template" in habits:
             messages = [{"role": "system", "content": "Be brief."}, *messages]
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -151,6 +152,10 @@ class Model:
                 values = SPOILT[habit](values)
         scored = dict(zip(keys, values, strict=False))
         return dict(sorted(scored.items())) if "sorts" in habits else scored
+
+
+def plain(content):
+    return content if isinstance(content, str) else "\n".join(p["text"] for p in content or [])
 
 
 def has_twin(spelling):
