@@ -30,7 +30,7 @@ def test_repeat(conformance_cell: Cell) -> None:
     answers: list[Observed] = []
     for call, (path, steps) in enumerate(schedule, 1):
         named = replace(path, name=f"call {call} of {len(schedule)} ({path.name})")
-        (answer,) = cell.force(named, steps=steps)
+        (answer,) = cell.force(named, steps=steps, was_prefilled=call > 1 and path is paths[0])
         cell.judge(judge_forced(named, answer, steps=steps), evidence=Evidence.LOGITS)
         if steps is None:
             answers.append(answer)

@@ -42,7 +42,7 @@ class ForcedPath(Record):
     routing: Optional[list[RouterChoices]] = None
     tie_margin: float = 0.0
     medium: Optional[Medium] = None
-    # The check has had a longer prompt computed in full, and this one is the start of that.
+    # The check has already had this prompt computed in full, or one that begins with it.
     was_prefilled: Optional[bool] = None
 
 
