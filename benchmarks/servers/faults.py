@@ -1,6 +1,6 @@
 """Planted faults caught and false alarms, on the real llama-server with SmolLM2.
 
-    python -m benchmarks.servers.faults OUT [faults] [healthy]
+    python -m benchmarks.servers.faults OUT [faults] [healthy] [miniatures]
 
 LLAMA_SERVER names the server. A second call with the same OUT goes on where the first ended.
 A fault is given only the checks that could see it, which saves time and can only lower the rate.
@@ -19,6 +19,7 @@ from benchmarks.servers.perplexity import llama_perplexity
 from benchmarks.servers.proxy import Fault
 from benchmarks.servers.trials import DTYPES, Trial, results_of, run_trial
 from conformance.worker.checkpoints.hub import fetch
+from tests.support.llama import tiny_checkpoint, tiny_gguf
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCORES = ("weights", "decode", "long", "quality", "rollout")
@@ -85,12 +86,16 @@ FAULTS = [
         fault=wrong.sampling_with("top_k", lambda value: value and value + 1),
     ),
 ]
-# Flash attention sums in fp16 on a CPU, which is a real fault of an F16 file: see docs/tested.md.
+# Flash attention sums in fp16 on a CPU, which is a real fault with an F16 file: see docs/tested.md.
 HEALTHY = [
-    _flags(flags or "four slots", kind, flags, ALL)
-    for usual in ("", "--flash-attn on", "-ub 48", "--parallel 16 -c 16384", "--no-repack")
+    *(_flags("four slots", kind, "", ALL) for kind in DTYPES),
+    *(_flags("flash attention", kind, "--flash-attn on", ALL) for kind in list(DTYPES)[1:]),
+    _flags("one slot", "F16", "--parallel 1", ALL),
+]
+HEALTHY_MINIATURES = [
+    _flags(f"a miniature with {flags}", kind, flags, ALL)
+    for flags in ("-ub 48", "--parallel 16 -c 16384", "--no-repack")
     for kind in DTYPES
-    for flags in ["--parallel 1" if (kind, usual) == ("F16", "--flash-attn on") else usual]
 ]
 
 
@@ -108,6 +113,9 @@ def main(out, *parts):
 
     def healthy(trial):
         return run_trial(trial, checkpoint, file_of(trial.kind), out)
+
+    def healthy_miniature(trial):
+        return run_trial(trial, tiny_checkpoint(), tiny_gguf(trial.kind), out)
 
     def faulty(trial):
         file = file_of(trial.kind)
@@ -128,11 +136,15 @@ def main(out, *parts):
             rows.append(["none", kind, "", str(llama_perplexity(file_of("F16"), file_of(kind)))])
         print(table([["fault", "file", "caught by", "llama-perplexity's KL"], *rows]))
         print(f"Caught: {sum(bool(each.failed) for each in results)} of {len(results)}.")
-    if not parts or "healthy" in parts:
-        results = results_of(HEALTHY, out / "healthy.jsonl", healthy)
-        alarms = sum(bool(each.failed or each.unjudged) for each in results)
-        used = max(each.tolerance_used for each in results)
-        print(f"False alarms: {alarms} of {len(results)}. Most of the tolerance used: {used:.2f}.")
+    for part, trials, run in (
+        ("healthy", HEALTHY, healthy),
+        ("miniatures", HEALTHY_MINIATURES, healthy_miniature),
+    ):
+        if not parts or part in parts:
+            results = results_of(trials, out / f"{part}.jsonl", run)
+            alarms = sum(bool(each.failed or each.unjudged) for each in results)
+            used = max(each.tolerance_used for each in results)
+            print(f"{part}: {alarms} of {len(results)} red; most tolerance used: {used:.2f}")
 
 
 if __name__ == "__main__":
