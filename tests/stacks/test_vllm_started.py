@@ -13,7 +13,9 @@ KEY = "open-sesame"
 
 def test_it_is_started_on_loopback_described_and_ended(run, tmp_path):
     files = small_checkpoint(tmp_path / "mini", num_key_value_heads=2)
-    command = ["vllm", "serve", "{source}", "--port", "{port}", "--api-key", KEY]
+    # `vllm serve` looks for a distribution called vllm, and this build has another name.
+    command = ["python", "-m", "vllm.entrypoints.openai.api_server", "--model", "{source}"]
+    command += ["--port", "{port}", "--api-key", KEY]
     command += ["--tokenizer", "{tokenizer}", "--dtype", "bfloat16", "--enforce-eager"]
     command += ["--max-model-len", "1024", "--kv-cache-memory-bytes", "200000000"]
     keys = f'options.command = {json.dumps(command)}\nenv.STARTED_IN = "{tmp_path}"'
