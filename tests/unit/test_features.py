@@ -10,6 +10,7 @@ from conformance.dashboard.site import write_site
 from conformance.execution.record.header import new_header
 from conformance.execution.record.run_inputs import settings_digest
 from conformance.exports.features import FeatureTable
+from conformance.exports.gate import Gate
 from conformance.history.archive import read_runs
 from conformance.history.targets import fold
 from conformance.matrix.layers import MatrixError
@@ -283,6 +284,17 @@ def test_the_plain_cell_may_be_in_another_run_of_the_night(tmp_path, day, versio
     (square,) = FeatureTable(fold(read_runs([tmp_path]))).features["speculation"].values()
     due = "fails, only with this feature" if is_blamed else "fails; not judged without it"
     assert square.words == due
+
+
+def test_the_gate_names_the_feature_of_a_regression_and_misses_a_feature_that_is_lost(tmp_path):
+    def history(day, *cases):
+        return fold(read_runs([write(tmp_path, day, case("pass"), *cases)]))
+
+    before = history(1, with_feature("pass"))
+    gate = Gate(before, history(2, with_feature("fail")))
+    assert not gate.is_open and "only with speculation" in gate.text()
+    assert not Gate(before, history(2, with_feature("skip", cause="not-supported"))).is_open
+    assert Gate(before, history(2, with_feature("pass"))).is_open
 
 
 def test_the_table_has_every_state_and_keeps_text_as_text(tmp_path):
