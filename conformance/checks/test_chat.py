@@ -5,6 +5,7 @@ import pytest
 from conformance.catalogue import Cost, Reproduction
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.inputs import CheckInputs
+from conformance.execution.cell.own_requests import OwnRequests, as_rendered
 from conformance.execution.cell.served_prompts import is_served, judge_prompt
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.trace import Finding
@@ -51,6 +52,7 @@ def test_chat(conformance_cell: Cell) -> None:
         count = _judge_other_requests(cell)
         summary += f" So do the prompts of {counted(count, 'other request')}."
     if is_served(cell):
+        summary += _judge_own_requests(cell, inputs)
         _state_defaults(cell, _requests(inputs.shipped)[0])
     cell.passed(" ".join([*inputs.remarks(), summary]))
 
@@ -76,6 +78,23 @@ def _judge_other_requests(cell: Cell) -> int:
     variables = cell.ask(TemplateVariables())
     requests = shipped_requests("conversations", variables or [])
     return sum(bool(judge_prompt(cell, request, request.name)) for request in requests)
+
+
+def _judge_own_requests(cell: Cell, inputs: CheckInputs) -> str:
+    """A request may hold more than its conversation, such as variables for the template."""
+    own = OwnRequests(cell, "messages")
+    seen = {
+        prompt.request.name: _requests(conversation)[0].body
+        for prompt, conversation in inputs.own
+        if prompt.request and conversation.paths
+    }
+    own.requests = [
+        each for each in map(as_rendered, own.requests) if each.body != seen.get(each.name)
+    ]
+    for request in own.requests:
+        is_judged = bool(judge_prompt(cell, request, request.name))
+        own.count(request, is_judged, "the chat template or the server refuses it as it is")
+    return own.conclude()
 
 
 def _state_defaults(cell: Cell, request: ApiRequest) -> None:

@@ -1,5 +1,6 @@
 """The `schema` check."""
 
+import contextlib
 import json
 from dataclasses import replace
 from itertools import cycle, islice
@@ -9,6 +10,8 @@ import pytest
 from conformance import shipped
 from conformance.execution.cell.asking import REFERENCE, Asker, asking
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.own_requests import OwnRequests
+from conformance.execution.cell.validating import CANNOT_VALIDATE, can_validate
 from conformance.oracle.foresight import Foreseen
 from conformance.oracle.schemas import bound_to, judge_beside, judge_schema
 from conformance.oracle.trace import Finding, Judged
@@ -31,7 +34,9 @@ def test_schema(conformance_cell: Cell) -> None:
     if finding.problem and first.route != CHAT and not answer.error:
         cell.does_not_apply("the model has no chat template, and only chats take a schema here")
     answers, fitting = [answer], int(asker.judge(finding, answer))
+    own = _judge_own_requests(asker)
     if answer.is_refused:
+        cell.passed(own.strip())
         return
     free, waiting, beside = cycle(_alone(asker)), iter(others), 0
     for constrained, unconstrained in BATCHES:
@@ -45,7 +50,20 @@ def test_schema(conformance_cell: Cell) -> None:
         sent = [each.request for each in batch[:constrained]]
         for (alone, foreseen), answer in zip(pairs, batch[constrained:], strict=True):
             beside += asker.judge(judge_beside(alone, answer, foreseen, sent), answer)
-    _conclude(asker, answers, fitting, beside)
+    cell.passed(_conclude(asker, answers, fitting, beside) + own)
+
+
+def _judge_own_requests(asker: Asker) -> str:
+    """A stop string could rightly cut the JSON, so it is left to `stops`."""
+    own = OwnRequests(asker.cell, "response_format")
+    for request, answer in own.answered(asker, "stop"):
+        with contextlib.suppress(ValueError, RecursionError):  # which the judge reports
+            if not can_validate(request.schema, json.loads(answer.content)):
+                own.count(request, False, CANNOT_VALIDATE)
+                continue
+        is_judged = asker.judge(judge_schema(answer, may_think=asker.truth.may_think), answer)
+        own.count(request, is_judged, "the reply was cut, or is a call of a tool")
+    return own.conclude()
 
 
 def _requests(asker: Asker) -> dict[str, ApiRequest]:
@@ -73,7 +91,7 @@ def _alone(asker: Asker) -> list[tuple[Exchange, Foreseen]]:
     return found
 
 
-def _conclude(asker: Asker, answers: list[Exchange], fitting: int, beside: int) -> None:
+def _conclude(asker: Asker, answers: list[Exchange], fitting: int, beside: int) -> str:
     cell, replies = asker.cell, [each for each in answers if not each.error]
     cut = [each for each in replies if each.finish_reason == "length"]
     if asker.truth.may_think and not fitting and cut:
@@ -84,7 +102,7 @@ def _conclude(asker: Asker, answers: list[Exchange], fitting: int, beside: int) 
         cell.leaves_gap(f"{len(cut)} of {len(replies)} replies were cut at {BUDGET} tokens.")
     if not beside:
         cell.leaves_gap("No free request could be judged beside the constrained ones.")
-    cell.passed(
+    return (
         f"{fitting} of {len(answers)} constrained replies were whole, and each fits its schema. "
         f"Beside them, {counted(beside, 'free request')} got the same reply as alone "
         f"({counted(asker.sent, 'request')})."

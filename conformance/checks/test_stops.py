@@ -12,6 +12,7 @@ import pytest
 from conformance.catalogue import Cost
 from conformance.execution.cell.asking import REFERENCE, STEPS, Asker, Script, reference_request
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.own_requests import OwnRequests
 from conformance.oracle.exchanges import lacks_unfinished_stop, unanswered, unsupported_in
 from conformance.oracle.foresight import UNFORESEEN, Foreseen
 from conformance.oracle.stops import (
@@ -31,6 +32,7 @@ AFTER_THE_END = 4  # a budget in which a reply that runs on shows
 NEVER = "§¶"  # it makes a stop string that a reply begins and does not finish
 IN_CHINESE = "a stop string inside Chinese text"
 ENDS_AT_ONCE = Foreseen(ends=True, certain=1)
+_MARKUP = re.compile(r"\A\s*\Z|[<>\[\]]|think")  # a parser hides what stands around a thought
 StopStrings = dict[str, list[str]]  # values of `stop`, by what each one tries
 
 
@@ -52,7 +54,7 @@ def test_stops(conformance_cell: Cell) -> None:
         stops.try_steered(script)
     for script in stops.asker.spelling_rare_characters:
         stops.try_chinese(script)
-    stops.conclude()
+    stops.conclude(stops.try_own_requests())
 
 
 class Stops:
@@ -96,7 +98,7 @@ class Stops:
         self._try_budgets(plain, known)
         self._try_stop_strings(plain, known, stop_strings_in(known))
         if self._stop_strings.total():
-            self._try_bare_string(plain, known)
+            self._try_bare_string(plain, known, known.text(2)[1:])
         if plain.request.route == CHAT:
             self._try_newer_budget(plain, known)
         (unbiased,) = (r for r in self.asker.on_each_route if r.route == plain.request.route)
@@ -113,7 +115,26 @@ class Stops:
             if stop := stop_strings_in(script.foreseen.shown_by(plain)).get(IN_CHINESE):
                 self._try_stop_strings(plain, UNFORESEEN, {IN_CHINESE: stop})
 
-    def conclude(self) -> None:
+    def try_own_requests(self) -> str:
+        own = OwnRequests(self.cell, "stop", "max_tokens", "max_completion_tokens")
+        for request, plain in own.answered(self.asker, "stop"):
+            is_judged = self.asker.judge(judge_ending(plain), plain)
+            stops = [s for s in request.stop_strings if not (plain.thoughts and _MARKUP.search(s))]
+            if stops != request.stop_strings:
+                own.leaves_gap(
+                    request, "a stop string that could be in a thought's tags was left out"
+                )
+            if is_judged and stops:
+                before = self._stop_strings.total()
+                self._try_stop_strings(plain, UNFORESEEN, {"its stop strings": stops})
+                is_judged = self._stop_strings.total() > before
+                if isinstance(stop := request.body["stop"], str) and stop in plain.content:
+                    self._try_bare_string(plain, UNFORESEEN, stop)
+            why = "the reply has a call or a stop string in a thought, or an answer was unusable"
+            own.count(request, is_judged, why)
+        return own.conclude()
+
+    def conclude(self, of_own_requests: str) -> None:
         ends = self.asker.truth.end_tokens
         if missed := [f"{end.id} ({end.text})" for end in ends if end.id not in self._ended]:
             self.cell.leaves_gap(
@@ -133,6 +154,7 @@ class Stops:
             f"Replies end where they must at {counted(len(self._ended), 'end token')}, "
             f"{counted(self._stop_strings.total(), 'stop string')} and "
             f"{counted(self._budgets.total(), 'budget')} ({counted(self.asker.sent, 'request')})."
+            f"{of_own_requests}"
         )
         self.cell.passed(" ".join([summary, *sorted(self._remarks)]))
 
@@ -157,25 +179,25 @@ class Stops:
 
     def _try_newer_budget(self, plain: Exchange, known: Foreseen) -> None:
         """Today's clients send this field. The stop string ends a reply that ignores it."""
-        body = {key: value for key, value in plain.request.body.items() if key != "max_tokens"}
-        body["max_completion_tokens"] = max(BUDGETS)
+        request = plain.request.without("max_tokens").having(max_completion_tokens=max(BUDGETS))
         if self._stop_strings.total():
-            body["stop"] = [known.text()]
-        (cut,) = self.asker.send(replace(plain.request, body=body))
+            request = request.having(stop=[known.text()])
+        (cut,) = self.asker.send(request)
         finding = unanswered(cut, "max_completion_tokens") or judge_budget(plain, cut, known)
         self._budgets[CHAT] += self.asker.judge(finding, cut)
 
-    def _try_bare_string(self, plain: Exchange, known: Foreseen) -> None:
+    def _try_bare_string(self, plain: Exchange, known: Foreseen, stop: str) -> None:
         """`stop` may be one string. On the older route, some servers know only the list."""
         named = replace(plain.request, name=f"{plain.request.name}, with a `stop` that is no list")
-        (stopped,) = self.asker.send(named.having(stop=known.text(2)[1:]))
+        (stopped,) = self.asker.send(named.having(stop=stop))
         if plain.request.route == COMPLETIONS and stopped.content == plain.content:
             self.cell.leaves_gap(
                 f"On {COMPLETIONS}, the server ignores a `stop` that is a string and not a list."
             )
+        elif failure := unanswered(stopped, "a `stop` that is no list"):
+            self.asker.judge(failure, stopped)
         else:
-            finding = unanswered(stopped, "a `stop` that is no list")
-            self.asker.judge(finding or judge_stop_strings(plain, stopped, known), stopped)
+            self.asker.compare(partial(judge_stop_strings, foreseen=known), plain, stopped)
 
     def _try_stop_strings(self, plain: Exchange, known: Foreseen, stops: StopStrings) -> None:
         judge = partial(judge_stop_strings, foreseen=known)

@@ -6,7 +6,9 @@ import pytest
 
 from conformance.execution.cell.asking import REFERENCE, Asker, Script
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.own_requests import OwnRequests
 from conformance.oracle.exchanges import unanswered
+from conformance.oracle.foresight import UNFORESEEN
 from conformance.oracle.streams import judge_stream
 from conformance.results.wording.phrases import counted
 from conformance.worker.protocol.exchanges import Exchange
@@ -38,19 +40,36 @@ def test_stream(conformance_cell: Cell) -> None:
     summary = f"{counted(len(judged), 'stream')} on {' and '.join(routes)} join to the whole reply"
     if any(map(has_split_character, routes)):
         summary += ", also where a character spans tokens"
-    cell.passed(f"{summary} ({counted(asker.sent, 'request')}).")
+    own = _judge_own_requests(asker)
+    cell.passed(f"{summary} ({counted(asker.sent, 'request')}).{own}")
+
+
+def _judge_own_requests(asker: Asker) -> str:
+    own = OwnRequests(asker.cell, "stream")
+    for request, whole in own.answered(asker):
+        if request.body.get("tools") and whole.finish_reason == "length":
+            own.count(request, False, "the API does not say what becomes of a call that is cut")
+        else:
+            is_judged = _is_judged(asker, Script(whole.request, UNFORESEEN), whole)
+            own.count(request, is_judged, "no stream could be compared with the whole reply")
+    return own.conclude()
 
 
 def _compared(asker: Asker, script: Script, is_optional: bool = False) -> Exchange | None:
     """The whole reply, if its stream could be judged."""
-    request = script.request
-    whole, streamed = asker.send(request, request.streamed())
+    (whole,) = asker.send(script.request)
     if whole.is_refused and is_optional:
         return None
+    return whole if _is_judged(asker, script, whole) else None
+
+
+def _is_judged(asker: Asker, script: Script, whole: Exchange) -> bool:
+    request = script.request
+    (streamed,) = asker.send(request.streamed())
     if streamed.is_refused and not whole.is_refused:
         (bare,) = asker.send(request.having(stream=True))
         if not bare.is_refused and (refusal := unanswered(streamed, "usage in streams")):
             asker.judge(refusal)
             streamed = bare
     judge = partial(judge_stream, foreseen=script.foreseen)
-    return whole if asker.compare(judge, whole, streamed) else None
+    return asker.compare(judge, whole, streamed)

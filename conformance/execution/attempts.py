@@ -39,9 +39,8 @@ def _without_remarks(cell: Cell, ask: Callable[[], None]) -> Outcome:
     except Outcome as outcome:
         return outcome
     except Exception as error:
-        message = (
-            f"llm-conformance itself raised {type(error).__name__}: {error}; please report it."
-        )
+        said = "" if cell.plan.has_private_prompts else f": {error}"
+        message = f"llm-conformance itself raised {type(error).__name__}{said}; please report it."
         log = traceback.format_exc()
         return Outcome(Verdict.ERROR, Stage.COMPARE, message, Cause.UNKNOWN, Blame.SUITE, log)
     state = cell.state

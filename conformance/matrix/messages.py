@@ -7,6 +7,7 @@ ValueErrors, and never quote the record, which may be private.
 import base64
 import contextlib
 import json
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,12 +15,18 @@ from typing import Any
 
 from conformance.matrix import names
 from conformance.matrix.media import OwnMedium, own_medium
+from conformance.matrix.request_keys import READERS, UnknownForm, refuse_outside_references
+from conformance.worker.protocol.chat import as_sent
+from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest
 from conformance.worker.protocol.records import Messages, Settings
 
 MAX_CHARACTERS = 100_000
 FORMS = 'write {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 SPEECH_TEXT = "Transcribe this."  # for an audio that comes with no words
+CHANGE_A_REPLY = ("tool_choice", "chat_template_kwargs", "response_format", "stop")  # of a request
 _MAX_DEPTH = 50
+_LOGGED_CONTENT = "logged content"  # of a turn: null or parts, which a server gets as they were
+_ONLY_IN_CHATS = {"response_format", "chat_template_kwargs"}
 # Chat templates know the instructions of a `developer` as the system message.
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES.update(developer="system", function="tool")
@@ -31,8 +38,9 @@ _MEDIA_PARTS = {
 # These would change what the model is given, or what it may say. Other keys only describe a
 # request, or choose how to sample.
 _INPUT_KEYS = (
-    *("chat_template", "chat_template_kwargs", "continue_final_message", "documents", "suffix"),
-    *("reasoning_effort", "response_format", "tool_choice", "instructions", "context"),
+    *("chat_template", "continue_final_message", "documents", "suffix", "function_call"),
+    *("reasoning_effort", "instructions", "context", "guided_json", "structured_outputs"),
+    *("grammar", "json_schema"),
     *("image", "images", "image_url", "audio", "audios", "audio_url", "video", "videos"),
 )
 
@@ -50,6 +58,7 @@ class Prompt:
     tools: list[Settings] | None = field(default=None, repr=False)
     left_out: tuple[str, ...] = ()  # input that no model is given, each such as "the video"
     unused_keys: tuple[str, ...] = field(default=(), repr=False)  # which are no input
+    request: ApiRequest | None = None  # as a client sends it; none if there is an image or audio
 
 
 class RecordReader:
@@ -70,6 +79,7 @@ class RecordReader:
                 self._attach(kind, record.pop(kind))
         text, messages = self._text_or_messages(record)
         tools, system = _tools(record), record.pop("system", None)
+        keys = self._request_keys(record, bool(tools))
         if text and (tools or system):
             messages = [{"role": "user", "content": text}]
         if messages and system:
@@ -78,13 +88,51 @@ class RecordReader:
             calls = [turn["tool_calls"] for turn in messages if "tool_calls" in turn]
             more = json.dumps([tools, calls], ensure_ascii=False) if tools or calls else ""
             _checked("".join(turn["content"] for turn in messages) + more, "the conversation")
-        if record.get("tool_choice") == "auto":  # which is what happens without it
-            del record["tool_choice"]
+        request = self._request(text, messages, {**({"tools": tools} if tools else {}), **keys})
         self._note_the_rest(record)
         left_out, unused = (tuple(dict.fromkeys(each)) for each in (self._left_out, self._unused))
-        return Prompt(
-            self._name, self._private, text, messages, self._medium, tools, left_out, unused
-        )
+        given = (text, messages, self._medium, tools, left_out, unused, request)
+        return Prompt(self._name, self._private, *given)
+
+    def _request_keys(self, record: Settings, has_tools: bool) -> Settings:
+        keys: Settings = {}
+        for key, (name, read) in READERS.items():
+            value = record.pop(key, None)
+            is_nan = isinstance(value, float) and math.isnan(value)  # a data frame's empty cell
+            if is_nan or value in (None, "", [], ()):
+                continue
+            if isinstance(value, str) and name != "stop" and value.lstrip().startswith("{"):
+                value = _parsed_if_json(value)
+            try:
+                keys[name] = read(_plain(value), key) or keys.get(name)
+            except UnknownForm:
+                self._left_out.append(f"the key `{key}`")
+        if not has_tools and keys.pop("tool_choice", None):
+            self._unused.append("tool_choice")
+        keys = {name: value for name, value in keys.items() if value}
+        try:
+            text = json.dumps(keys, ensure_ascii=False, allow_nan=False)
+        except ValueError:
+            raise ValueError("the request holds NaN or infinity, which JSON lacks.") from None
+        _checked(text, "the request, even without its conversation,")
+        return keys
+
+    def _request(
+        self, text: str | None, messages: Messages | None, keys: Settings
+    ) -> ApiRequest | None:
+        """Takes the logged form of each content out of `messages`."""
+        sent = []
+        for turn in messages or ():
+            content = turn.pop(_LOGGED_CONTENT, turn["content"])
+            sent.append(as_sent({**turn, "content": content}))
+        if self._medium:  # no server is sent one
+            self._left_out += [f"the key `{key}`" for key in keys if key in CHANGE_A_REPLY]
+            self._unused += [key for key in keys if key not in (*CHANGE_A_REPLY, "tools")]
+            return None
+        if not sent and _ONLY_IN_CHATS & set(keys):
+            sent = [{"role": "user", "content": text}]
+        route, given = (CHAT, {"messages": sent}) if sent else (COMPLETIONS, {"prompt": text})
+        return ApiRequest(f"request {self._name}", route, {**given, **keys}, self._private)
 
     def _text_or_messages(self, record: Settings) -> tuple[str | None, Messages | None]:
         prompt, messages = record.pop("prompt", None), record.pop("messages", None)
@@ -139,6 +187,10 @@ class RecordReader:
         turn: Settings = {"role": role, "content": self._content(content, f"`content` of {what}")}
         if calls:
             turn["tool_calls"] = [_call(call, what) for call in calls]
+        if calls and content is None:
+            turn[_LOGGED_CONTENT] = None
+        elif isinstance(content, list) and (texts := _text_parts(content)):
+            turn[_LOGGED_CONTENT] = texts
         for key in ("tool_call_id", "name") if role == "tool" else ():
             if isinstance(record.get(key), str):
                 turn[key] = record.pop(key)
@@ -204,6 +256,13 @@ def _role(message: Settings, number: int) -> str:
     return _ROLES[role]
 
 
+def _text_parts(content: list[Any]) -> list[Settings] | None:
+    """None unless each part is text."""
+    texts = [_folded(part).get("text") if isinstance(part, tuple) else part for part in content]
+    is_text = all(isinstance(text, str) for text in texts)
+    return [{"type": "text", "text": text} for text in texts] if is_text else None
+
+
 def _address(part: Settings) -> str | None:
     """Where a part has its image or its audio, which each service names in its own way."""
     if isinstance(part.get("data"), str):
@@ -236,6 +295,7 @@ def _tools(record: Settings) -> list[Settings] | None:
                 tool["parameters"] = tool.pop("input_schema")
             tool = {"type": "function", "function": tool}
         tools.append(tool)
+    refuse_outside_references(tools, "tools")
     return tools or None
 
 
@@ -261,7 +321,7 @@ def _parsed_if_json(text: str) -> Any:
 
 def _plain(value: Any, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
-        raise ValueError(f"a tool is nested more than {_MAX_DEPTH} deep; simplify it.")
+        raise ValueError(f"a tool or a schema is nested more than {_MAX_DEPTH} deep; simplify it.")
     if isinstance(value, tuple):
         return {key: _plain(item, depth + 1) for key, item in value}
     return [_plain(item, depth + 1) for item in value] if isinstance(value, list) else value

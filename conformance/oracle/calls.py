@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jsonschema
-
 from conformance.oracle.choices import Choices
 from conformance.oracle.exchanges import breach, kept, quoted
 from conformance.oracle.tokenizer import with_its_spaces
 from conformance.oracle.trace import Expected, Finding
+from conformance.oracle.validation import best_error
 from conformance.worker.protocol.exchanges import Exchange, ToolCall
 from conformance.worker.protocol.records import Settings
 from conformance.worker.protocol.templates import WrittenCall, WrittenReply
@@ -31,14 +30,17 @@ def has_near_tie(path: Expected) -> bool:
     return False
 
 
+def schemas_of(tools: list[Settings]) -> dict[str, Settings]:
+    return {t["function"]["name"]: t["function"].get("parameters") or {} for t in tools}
+
+
 def fits_schemas(calls: list[WrittenCall], tools: list[Settings]) -> bool:
     """If not, a server's grammar may rightly steer the model elsewhere. It fixes the order too."""
-    schemas = {t["function"]["name"]: t["function"].get("parameters") or {} for t in tools}
+    schemas = schemas_of(tools)
     for call in calls:
         schema = schemas[call.name]
         in_order = [key for key in schema.get("properties", {}) if key in call.arguments]
-        is_valid = jsonschema.Draft202012Validator(schema).is_valid(call.arguments)
-        if not is_valid or list(call.arguments) != in_order:
+        if best_error(schema, call.arguments) or list(call.arguments) != in_order:
             return False
     return True
 

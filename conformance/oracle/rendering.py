@@ -50,13 +50,18 @@ def judge_served_prompt(rendered: Rendered, shown: ShownPrompt) -> Finding:
 
 
 def judge_rendering(
-    name: str, own: Rendered, right: list[ChatPrompt], holder: str, blame: Blame
+    name: str,
+    own: Rendered,
+    right: list[ChatPrompt],
+    holder: str,
+    blame: Blame,
+    is_private: bool = False,
 ) -> Finding:
     """Hold what a stack's tokenizer renders against the prompts that `holder` gives."""
     if not own.prompts:
         what = f"fails, though {holder} renders it"
     elif own.prompts[0] not in right:
-        what = f"gives a prompt that {_differs(own.prompts[0], right[0], False, holder)}"
+        what = f"gives a prompt that {_differs(own.prompts[0], right[0], is_private, holder)}"
     else:
         return Finding(judged=Judged(name, 1, 1, "prompt"))
     problem = f"On {name}, the target's `apply_chat_template` {what}."

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from conformance.oracle.exchanges import breach, kept, quoted, shared_length, unanswered
 from conformance.oracle.foresight import Foreseen
 from conformance.oracle.trace import Finding
+from conformance.oracle.validation import best_error
 from conformance.worker.protocol.exchanges import CHAT, ApiRequest, Exchange
 from conformance.worker.protocol.plain_replies import REPLACEMENT
 from conformance.worker.protocol.verdicts import Cause
@@ -46,20 +47,10 @@ def judge_schema(exchange: Exchange, feature: str = "schemas", may_think: bool =
         value = json.loads(text, parse_constant=_refuse)
     except (ValueError, RecursionError) as error:
         return violated("the reply is not JSON", str(error))
-    if error_found := _best_error(schema, value):
+    if error_found := best_error(schema, value):
         what = f"the reply breaks its schema's `{error_found.validator}`"
         return violated(what, f"at {error_found.json_path}, {error_found.message}")
     return kept(request)
-
-
-def _best_error(schema: Any, value: Any) -> Any:
-    # jsonschema is slow to import, and every run imports every check.
-    from jsonschema import Draft202012Validator, exceptions, validators
-    from referencing import Registry
-
-    kind = validators.validator_for(schema, Draft202012Validator)
-    validator = kind(schema, registry=Registry())  # an empty one, so that no `$ref` is fetched
-    return exceptions.best_match(validator.iter_errors(value))
 
 
 def _refuse(word: str) -> NoReturn:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from conformance.matrix.messages import SPEECH_TEXT, Prompt
+from conformance.matrix.messages import CHANGE_A_REPLY, SPEECH_TEXT, Prompt
 from conformance.oracle.trace import Expected
 from conformance.references.questions import PROMPTS, STEPS, Question, own_question, with_an_image
 from conformance.references.service import Reference
@@ -56,9 +56,19 @@ class CheckInputs:
         keys = [
             "those of a private file" if prompt.private else f"`{key[:40]}`"
             for prompt, _ in self.own
-            for key in prompt.unused_keys
+            for key in (*prompt.unused_keys, *self._keys_for_no_check(prompt))
+            if key not in CHANGE_A_REPLY or key in prompt.unused_keys
         ]
         return said + [f"These keys were not used: {some_of(keys, 8)}."] * bool(keys)
+
+    def _keys_for_no_check(self, prompt: Prompt) -> list[str]:
+        """Those of a whole request that no check can judge on this stack."""
+        if not prompt.request or self._cell.plan.target.declaration.is_remote:
+            return []
+        judged = {"prompt", "messages", "tools"}
+        if self._cell.is_engine:
+            judged |= {"response_format", "stop", "max_tokens", "max_completion_tokens"}
+        return [key for key in prompt.request.body if key not in judged]
 
     def _add_images(self) -> None:
         """Not computed ahead, since only the loaded model shows whether it takes an image."""
@@ -95,7 +105,9 @@ class CheckInputs:
         if not part.paths:
             return [f"nothing was judged: {part.reply_as(Conversation).skip}"]
         path, medium = part.paths[0], prompt.medium
-        gaps = [f"the model was not given {what}" for what in prompt.left_out]
+        keys = [key for key in self._keys_for_no_check(prompt) if key in CHANGE_A_REPLY]
+        left_out = (*prompt.left_out, *(f"the key `{key}`" for key in keys))
+        gaps = [f"the model was not given {what}" for what in left_out]
         if self._is_cut(path):
             gaps.append(_cut_to(self._intake.positions))
         if medium and (path.medium is None or path.medium.kind != medium.kind):

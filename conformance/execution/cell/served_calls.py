@@ -2,7 +2,14 @@
 
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.served_prompts import require_right_numbers
-from conformance.oracle.calls import fits_schemas, has_near_tie, judge_parsed, leaves_thoughts_in
+from conformance.execution.cell.validating import CANNOT_VALIDATE, can_validate
+from conformance.oracle.calls import (
+    fits_schemas,
+    has_near_tie,
+    judge_parsed,
+    leaves_thoughts_in,
+    schemas_of,
+)
 from conformance.oracle.exchanges import unanswered
 from conformance.oracle.trace import Expected
 from conformance.references.questions import Question
@@ -42,7 +49,10 @@ def certain_reply(cell: Cell, request: ApiRequest, path: Expected | None) -> Wri
         return "the reference's reply is not in the form that its chat template writes"
     if has_near_tie(path):
         return "the reference's reply has a near-tie"
-    if not fits_schemas(written.calls, request.body.get("tools") or []):
+    tools = request.body.get("tools") or []
+    if not all(can_validate(schemas_of(tools)[c.name], c.arguments) for c in written.calls):
+        return CANNOT_VALIDATE
+    if not fits_schemas(written.calls, tools):
         return "the reference's arguments do not follow the tool's schema"
     return written
 

@@ -37,6 +37,9 @@ def judge_prompt(
     rendered = cell.ask(Render(request.body, is_today=True), request.private)
     if not rendered.prompts:
         return None
+    if request.body.get("tool_choice") == "none":  # the API does not say that the model sees them
+        bare = cell.ask(Render(request.without("tools").body, is_today=True), request.private)
+        rendered = replace(rendered, by_jinja=rendered.by_jinja + bare.prompts + bare.by_jinja)
     shown = cell.ask(ShowPrompt(request), request.private)
     if failure := unanswered(shown.answer, feature):
         cell.judge(failure)

@@ -19,7 +19,7 @@ def conversation(earlier: Messages, queries: list[str], replies: list[str]) -> M
     return messages
 
 
-def _as_sent(message: Settings) -> Settings:
+def as_sent(message: Settings) -> Settings:
     """Clients send a call's arguments as a string."""
 
     def sent(call: Settings) -> Settings:
@@ -57,7 +57,7 @@ class Conversation(Truth):
         """The chat request whose reply is that path."""
         messages = conversation(self.earlier, self.queries, self.replies[:number])
         tools = {"tools": self.tools} if self.tools else {}
-        return {"messages": list(map(_as_sent, messages)), **tools}
+        return {"messages": list(map(as_sent, messages)), **tools}
 
 
 class ForceChat(ModelRequest[ObservedChat]):

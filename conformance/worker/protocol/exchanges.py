@@ -45,12 +45,14 @@ class ApiRequest(Record):
     def having(self, **fields: Any) -> "ApiRequest":
         return replace(self, body={**self.body, **fields})
 
+    def without(self, *keys: str) -> "ApiRequest":
+        return replace(self, body={key: v for key, v in self.body.items() if key not in keys})
+
     def streamed(self) -> "ApiRequest":
         return self.having(stream=True, stream_options={"include_usage": True})
 
     def whole(self) -> "ApiRequest":
-        body = {key: value for key, value in self.body.items() if key != "stream_options"}
-        return replace(self, body={**body, "stream": False})
+        return self.without("stream_options").having(stream=False)
 
 
 class ToolCall(Record):
