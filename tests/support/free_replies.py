@@ -22,7 +22,7 @@ def assert_scores_are_true(reply, model, error):
 
 def assert_samplers_act(engine, model, error):
     """Those that are asked for, and no others."""
-    samplers = (None, EngineSampler(3.0, top_k=3), EngineSampler(3.0))
+    samplers = (None, EngineSampler(2.0, top_k=3), EngineSampler(2.0))
     worst_ranks = []
     for reply in engine.free_replies([Wanted(PROMPT, 64, each, 2, scores=5) for each in samplers]):
         assert (reply.complaint, len(reply.tokens)) == (None, 64)

@@ -35,7 +35,7 @@ class SamplerStage(StrEnum):
 class EngineSampler(Sampler):
     """The settings of an engine's sampler. No default changes the scores."""
 
-    temperature: float = 1.0
+    temperature: float = 1.0  # vLLM refuses more than 2
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
