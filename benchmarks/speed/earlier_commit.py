@@ -13,6 +13,13 @@ from benchmarks.speed.measuring import Cost, cost_of, holds, medians
 CHECKOUT = Path(__file__).parents[2]
 
 
+def unpacked(commit: str, scratch: str) -> str:
+    archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
+    Path(folder := f"{scratch}/earlier").mkdir()
+    subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return folder
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, usage="%(prog)s [options] MATRIX [arguments of `conformance run`]"
@@ -23,9 +30,7 @@ def main() -> int:
     options, arguments = parser.parse_known_args()
     numbers = itertools.count()
     with tempfile.TemporaryDirectory() as scratch:
-        archive = subprocess.check_output(["git", "archive", options.commit], cwd=CHECKOUT)
-        Path(earlier := f"{scratch}/earlier").mkdir()
-        subprocess.run(["tar", "x", "-C", earlier], input=archive, check=True)
+        earlier = unpacked(options.commit, scratch)
 
         def run(folder: str) -> Cost:
             out = f"{scratch}/{next(numbers)}"
