@@ -52,6 +52,12 @@ def judge_settings(name: str, file: ServedFile) -> Finding:
     return Finding(problem, blame=Blame.MODEL, judged=judged)
 
 
+def is_plainly_rounded(distances: Distances) -> bool:
+    """Whether rounding alone explains every row."""
+    ratios = distances.ratios.values()
+    return not distances.is_rescaled and all(ratio <= WEIGHT_FACTOR for ratio in ratios)
+
+
 def perhaps_moved(distances: Distances) -> list[str]:
     """The matrices, farthest first, with rows past the limit that GPTQ too may have put there."""
     ratios, shares = distances.ratios, distances.shares
@@ -65,7 +71,7 @@ def decisive_ratios(distances: Distances) -> dict[str, float]:
 
 
 def judge_weights(ratios: dict[str, float], file: str | None = None) -> Finding:
-    """`file` is the name of a served file that holds the weights."""
+    """`file` is the name of the file that the weights were read from, if not from the device."""
     blame = Blame.MODEL if file else None
     judged = Judged("the quantised model", len(ratios), len(ratios), "weight")
     if not ratios:
@@ -84,6 +90,6 @@ def judge_weights(ratios: dict[str, float], file: str | None = None) -> Finding:
         "nearest would."
     )
     if file:
-        problem += " The file is damaged, or was made from another checkpoint than `source`."
+        problem += " The file is damaged, or was made from another checkpoint than the reference's."
     used = ratios[name] / WEIGHT_FACTOR
     return Finding(problem if count else None, used, blame=blame or Blame.STACK, judged=judged)

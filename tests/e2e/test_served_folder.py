@@ -8,8 +8,10 @@ import pytest
 
 from conformance.oracle.scheme import decisive_ratios, judge_weights, perhaps_moved
 from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.worker.protocol.frames import Refusal
 from conformance.worker.reference.quantisation.distances import measure_artifact
 from conformance.worker.reference.quantisation.float_copy import dequantise
+from conformance.worker.reference.quantisation.stored import inspect_quantised
 from tests.support.checkpoints import small_checkpoint
 from tests.support.completions_server import serving
 from tests.support.folders import in_int8
@@ -54,6 +56,26 @@ def test_a_row_that_gptq_may_have_moved_is_left_to_the_logits(files, tmp_path):
 def test_scales_that_were_moved_on_purpose_are_no_damage(files, tmp_path):
     found = measured(files, tmp_path / "smooth", before=smoothed)
     assert found.is_rescaled and not found.ratios
+
+
+def test_nan_is_damage_even_where_scales_were_moved(files, tmp_path):
+    def spoilt(tensors):
+        tensors[f"{LAYER}.mlp.up_proj.weight_scale"][3] = float("nan")
+
+    found = measured(files, tmp_path / "nan", before=smoothed, after=spoilt)
+    assert judge_weights(decisive_ratios(found)).cause == "non-finite"
+
+
+def test_a_folder_that_the_reader_does_not_know_is_refused(files, tmp_path):
+    def renamed(tensors):  # as MLX names them, under a config that names no method
+        for name in [name for name in tensors if name.endswith("_scale")]:
+            tensors[name.replace("weight_scale", "scales")] = tensors.pop(name)
+
+    with pytest.raises(Refusal, match="no quantised matrix"):
+        measured(files, tmp_path / "other", after=renamed)
+    folders = (in_int8(files.folder, tmp_path / "known"), tmp_path / "other", files.folder)
+    stored = [inspect_quantised(replace(files, artifact=str(each))) for each in folders]
+    assert [each.is_readable for each in stored] == [True, False, False]
 
 
 @pytest.mark.slow

@@ -39,6 +39,7 @@ else:
 
     more = {"quant_method": "awq", "format": "gemm", "sym": False} if scheme == "awq" else {}
     more = {"desc_act": True, "sym": False} if scheme == "reordered" else more
+    more = {"damp_percent": 0.002} if scheme == "undamped" else more
     tokenizer.save_pretrained(source)
     model = GPTQModel.load(source, QuantizeConfig(bits=4, group_size=64, device="cpu", **more))
     backend = "torch_awq" if scheme == "awq" else "torch"

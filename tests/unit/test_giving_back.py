@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from conformance.execution.cell import cell_references
+from conformance.execution.cell import fetching
 from conformance.execution.cell.cell_references import CellReferences
 from conformance.references.cpu_workers import CpuWorkers
 from conformance.references.service import Prepared
@@ -56,7 +56,7 @@ def test_computing_and_waiting_for_another_process_give_the_card_back_first(work
 
 
 def test_a_slow_download_gives_the_card_back_and_is_started_again(workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(cell_references, "CARD_WAIT_SECONDS", 1.0)
+    monkeypatch.setattr(fetching, "CARD_WAIT_SECONDS", 1.0)
     workers.ask(ENVIRONMENT, "", ListFolder(str(tmp_path)), 60)
     first, mark = workers.worker(ENVIRONMENT), tmp_path / "mark"
     download = RunScript(STALLS_ONCE.format(str(mark)), {})

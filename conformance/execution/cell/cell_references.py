@@ -1,47 +1,38 @@
 """A cell's references. Those of a quantised cell depend on the model that its target loaded."""
 
 import contextlib
-import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
 
-from conformance.execution.cell.cell_matrices import CellMatrices
+from conformance.execution.cell.fetching import Fetcher
 from conformance.execution.cell.loaded_cell import LoadedCell
-from conformance.execution.cell.served_file import Served, find_served
+from conformance.execution.cell.quantised_baseline import QuantisedBaseline
+from conformance.execution.cell.served_file import Served
+from conformance.execution.cell.weights_file import WeightsFile
 from conformance.matrix.cells import CellPlan
 from conformance.oracle.scheme import decisive_ratios
 from conformance.oracle.trace import Expected
 from conformance.references import baselines
-from conformance.references.baselines import Artifact, Baseline
+from conformance.references.baselines import Baseline
 from conformance.references.opinions import Opinions
 from conformance.references.questions import CHECKPOINTS_OWN, DISTANCES, Question
 from conformance.references.service import Answers, Reference, ReferenceService
-from conformance.results.case import Stage, Verdict
-from conformance.results.outcome import Outcome
-from conformance.supervisor.errors import TakesLong, WorkerError, WorkerRefused
-from conformance.worker.protocol.artifacts import Distances, MeasureArtifact
-from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.supervisor.errors import WorkerError
+from conformance.worker.protocol.artifacts import Distances
 from conformance.worker.protocol.placement import Placement
-from conformance.worker.protocol.quantisation import InspectQuantised, Scheme, StoredQuantisation
-from conformance.worker.protocol.verdicts import Blame, Cause
+from conformance.worker.protocol.quantisation import Scheme
 from conformance.worker.protocol.watching import ReplayActivations, Replays
-
-CARD_WAIT_SECONDS = 5.0  # the longest that a card waits for a download or a CPU worker's start
-_Result = TypeVar("_Result")
 
 
 class CellReferences:
-    """Gets a cell's references, and chooses the baseline of a quantised cell."""
+    """Gets a cell's references, each from the baseline that suits the cell."""
 
     def __init__(
         self, plan: CellPlan, kinds: list[str], service: ReferenceService, loaded: LoadedCell
     ) -> None:
-        self.scheme: Scheme | None = None  # set before a quantised cell asks for references
-        self.why_coarse: str | None = None
         # For a cell that computes in plain fp32; execution/cell/fp32.py decides these.
         self.has_fp32_control = self.has_tried_tf32 = False
         self.uses_tf32: bool | None = None
@@ -51,66 +42,52 @@ class CellReferences:
         self._plan = plan
         self._kinds = kinds
         self._service = service
-        self._loaded = loaded
-        self._decided: tuple[Baseline, Answers] | Outcome | None = None
-        self._matrices: CellMatrices | None = None
-        self._loads_differ = False
-        self._found: Served | Outcome | None = None
-        self._declared: Scheme | None = None  # before a served file was read
+        self._fetcher = Fetcher(plan, service, loaded)
+        self._file = WeightsFile(self._fetcher)
+        self._quantised = QuantisedBaseline(kinds, self._fetcher, self._file)
 
     def settle(self, seen: Placement) -> Placement:
         """Take the scheme of the loaded model, or of a server's file. Raises an Outcome."""
-        self._declared = self._with_its_cache(seen.scheme)
+        self._quantised.declared = self._with_its_cache(seen.scheme)
         if found := self.served_file:
             seen = found.placed(seen, self._plan)
-        self.scheme = self._with_its_cache(seen.scheme)
+        self._quantised.scheme = self._with_its_cache(seen.scheme)
         return replace(seen, scheme=self.scheme)
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self._quantised.scheme
+
+    @property
+    def why_coarse(self) -> str | None:
+        return self._quantised.why_coarse
 
     @property
     def served_file(self) -> Served | None:
         """None for a cell that can have none. Raises an Outcome."""
-        if self._found is None and self._plan.may_serve_a_file and not self.is_its_own_truth:
-            try:
-                self._found = find_served(self._plan, self._loaded)
-            except Outcome as outcome:
-                if outcome.verdict is not Verdict.ERROR or outcome.cause != Cause.BAD_INPUT:
-                    raise
-                self._found = outcome
-        if isinstance(self._found, Outcome):
-            raise self._found
-        return self._found
+        return self._file.served
 
-    @cached_property
+    @property
     def file_distances(self) -> Distances | None:
-        """How far a served file's tensors lie from the checkpoint's. Raises WorkerError."""
-        if not (found := self.served_file) or found.why_unread:
-            return None
-        measured = Baseline(baselines.of_artifact(self._artifact), None)
-        try:
-            answer = self.answer(Question(MeasureArtifact(ModelFiles())), measured)
-        except WorkerRefused as refusal:
-            why = {
-                Cause.UNREADABLE_WEIGHTS: refusal.message,
-                Cause.NO_REFERENCE: "the store has no reference from it, and none may be computed",
-            }
-            if refusal.cause not in why:
-                raise
-            self._found = found.unreadable(why[refusal.cause])
-            return None
-        return answer.reply_as(Distances)
+        """None if the weights are read from the device, or not at all. Raises WorkerError."""
+        return self._file.distances if self.file_name is not None else None
+
+    @property
+    def file_name(self) -> str | None:
+        """Of the file whose weights are judged in place of the device's. Raises WorkerError."""
+        return self._file.name if self.served_file or self.baseline.truth.artifact else None
 
     @cached_property
     def before_loading(self) -> Answers:
         """The references that can be computed before the target loads the model."""
-        return self._fetch(partial(self._service.prepare, self._plan, self._kinds)).answers
+        return self._fetcher.fetch(partial(self._service.prepare, self._plan, self._kinds)).answers
 
     @property
     def baseline(self) -> Baseline:
         if self.scheme:
-            return self._quantised[0]
-        plain, found = baselines.plain(self._plan), self._found
-        is_fp32_file = isinstance(found, Served) and found.file and found.file.float_dtype == "fp32"
-        return baselines.with_ggml_cache(plain) if is_fp32_file else plain
+            return self._quantised.chosen[0]
+        plain = baselines.plain(self._plan)
+        return baselines.with_ggml_cache(plain) if self._file.is_known_as_fp32 else plain
 
     def of(self, kind: str) -> Reference:
         """Raises WorkerError."""
@@ -120,11 +97,11 @@ class CellReferences:
             is_plain = kind in CHECKPOINTS_OWN or self.baseline == baselines.plain(self._plan)
             answer = self.before_loading.get(kind) if is_plain else None
         elif kind in CHECKPOINTS_OWN:
-            answer = self._coarse.get(kind)
+            answer = self._quantised.coarse.get(kind)
         else:
-            answer = self._quantised[1].get(kind)
+            answer = self._quantised.chosen[1].get(kind)
         if answer is None:  # a lab's check names no kind in advance
-            answer = self._of_kinds([kind], self.baseline)[kind]
+            answer = self._fetcher.of_kinds([kind], self.baseline)[kind]
         if isinstance(answer, WorkerError):
             raise answer
         if kind in (*CHECKPOINTS_OWN, DISTANCES):
@@ -133,7 +110,7 @@ class CellReferences:
 
     def to_questions(self, questions: list[Question]) -> Reference:
         """Raises WorkerError."""
-        ask = partial(self._answer, questions)
+        ask = partial(self._fetcher.answer, questions)
         return self._serving(ask(self.baseline), ask)
 
     def served_with(self, baseline: Baseline) -> list[Expected]:
@@ -142,11 +119,11 @@ class CellReferences:
 
     def answer(self, question: Question, baseline: Baseline) -> Reference:
         """Raises WorkerError."""
-        return self._answer([question], baseline)
+        return self._fetcher.answer([question], baseline)
 
     def opinions(self) -> Opinions:
         """Raises WorkerError and OwnAnswerUnavailable."""
-        return self._fetch(partial(self._service.opinions.of, self._plan))
+        return self._fetcher.fetch(partial(self._service.opinions.of, self._plan))
 
     def replayed(
         self,
@@ -158,7 +135,7 @@ class CellReferences:
         with tempfile.TemporaryDirectory() as scratch:
             spool = Path(scratch, "spool")
             ask = partial(self._service.replayed, self._plan, in_turn, request, spool, is_enough)
-            return self._fetch(ask, spool)
+            return self._fetcher.fetch(ask, spool)
 
     @property
     def only_stored(self) -> bool:
@@ -170,38 +147,11 @@ class CellReferences:
 
     def distances(self) -> dict[str, float] | None:
         """How far each quantised matrix lies from the checkpoint; None if they cannot be read."""
-        if self.served_file:
+        if self.file_name is not None:
             return decisive_ratios(self.file_distances) if self.file_distances else None
         if self.scheme is None or self.is_its_own_truth or self.baseline.is_coarse:
             return None
         return self.of(DISTANCES).reply_as(dict)
-
-    def _fetch(self, ask: Callable[[], _Result], spool: Path | None = None) -> _Result:
-        """Ask the service without letting it compute. If it must, free the card and ask again.
-
-        What the reference needs from the target is first copied to files: a quantised cell's
-        matrices, and the recorded tensors if `spool` is given. Raises WorkerError.
-        """
-        seconds = CARD_WAIT_SECONDS if self._loaded.holds_cards else math.inf
-        with contextlib.suppress(TakesLong), self._service.only_quick_work(seconds):
-            return ask()
-        if spool:
-            self._loaded.save_spool(spool)
-        if self._matrices:
-            self._matrices.save()
-        # If each load gives other weights, only the loaded model matches the reference.
-        if not (self._loads_differ and self._loaded.holds_cards):
-            self._loaded.give_card_back()
-        return ask()
-
-    def _answer(self, questions: list[Question], baseline: Baseline) -> Reference:
-        return self._fetch(partial(self._service.answer, self._plan, questions, baseline))
-
-    def _of_kinds(self, kinds: list[str], baseline: Baseline) -> Answers:
-        try:
-            return self._fetch(partial(self._service.of_kinds, self._plan, kinds, baseline))
-        except WorkerError as error:  # the matrices could not be saved
-            return dict.fromkeys(kinds, error)
 
     def _serving(self, usual: Reference, ask: Callable[[Baseline], Reference]) -> Reference:
         self.served.append(ask)
@@ -221,112 +171,12 @@ class CellReferences:
             kinds = [
                 each for each in dict.fromkeys([kind, *self._kinds]) if each not in CHECKPOINTS_OWN
             ]
-            answers = self._of_kinds(kinds, baseline)
+            answers = self._fetcher.of_kinds(kinds, baseline)
             self._other_answers.append((baseline, answers))
         if isinstance(answer := answers[kind], WorkerError):
             raise answer
         return answer
 
-    @cached_property
-    def _coarse(self) -> Answers:
-        return self._with_the_cells_rounding(self._rounded_to_nearest, ["weights"])[1]
-
-    @property
-    def _rounded_to_nearest(self) -> Baseline:
-        scheme = self._declared or self.scheme
-        assert scheme is not None
-        return baselines.coarse(scheme)
-
-    @property
-    def _artifact(self) -> Artifact:
-        """Raises WorkerError."""
-        assert self.served_file
-        ask = partial(self._service.checkpoints.artifact_at, self._plan, self.served_file.path)
-        return self._fetch(ask)
-
     def _with_its_cache(self, scheme: Scheme | None) -> Scheme | None:
         cache = self._plan.target.quantized_cache
         return replace(scheme, kv_cache=cache) if scheme and cache else scheme
-
-    @property
-    def _quantised(self) -> tuple[Baseline, Answers]:
-        """Raises an Outcome if weights that should be readable are not."""
-        if self._decided is None:
-            self._decided = self._from_own_weights()
-            if self._matrices and not self._loaded.is_loaded:  # the card was given back
-                if "weights" in self._kinds:
-                    self._coarse  # noqa: B018 - computed now, while the card is free anyway
-                if not self._matrices.are_still_loaded():
-                    self._loads_differ = True
-                    self._decided = self._from_own_weights()
-        if isinstance(self._decided, Outcome):
-            raise self._decided
-        return self._decided
-
-    def _from_own_weights(self) -> tuple[Baseline, Answers] | Outcome:
-        assert self.scheme is not None
-        plan, kinds = self._plan, [kind for kind in self._kinds if kind not in CHECKPOINTS_OWN]
-        if self.is_its_own_truth:
-            copy = baselines.from_float_copy(self.scheme, self._stored.was_misread)
-            return self._with_the_cells_rounding(copy, kinds)
-        if self.file_distances:
-            served = baselines.from_artifact(self.scheme, self._artifact)
-            return self._with_the_cells_rounding(served, kinds)
-        why = "the stack does not show its weights"
-        why = (self.served_file and self.served_file.why_unread) or why
-        if self.scheme.readable and plan.target.cards == 1:
-            try:
-                matrices = self._matrices = CellMatrices(self._loaded, self.scheme.matrices)
-            except Outcome as outcome:
-                if outcome.cause != Cause.UNREADABLE_WEIGHTS:
-                    raise
-                why = outcome.message
-            else:
-                own = baselines.from_own_weights(self.scheme, matrices.digest, matrices.files)
-                own, answers = self._with_the_cells_rounding(own, [DISTANCES, *kinds])
-                error = answers[DISTANCES]
-                if not (
-                    isinstance(error, WorkerRefused) and error.cause == Cause.UNREADABLE_WEIGHTS
-                ):
-                    return own, answers
-                why = error.message
-            # Another tool's layers may not run alone, or may hold rotated weights.
-            if plan.id.dtype != "native" and not plan.model.artifact:
-                message = f"The stack's quantised weights cannot be judged: {why}."
-                log = self._loaded.log()
-                return Outcome(
-                    Verdict.ERROR, Stage.LOAD, message, Cause.UNREADABLE_WEIGHTS, Blame.STACK, log
-                )
-        self.why_coarse = why
-        return self._with_the_cells_rounding(self._rounded_to_nearest, kinds)
-
-    @cached_property
-    def _stored(self) -> StoredQuantisation:
-        if self.served_file and (file := self.served_file.file):
-            return StoredQuantisation(input_scales=file.input_scales)
-        if self._plan.id.dtype != "native":
-            return StoredQuantisation()
-        files = self._service.checkpoints.of_target(self._plan).files
-        return self._loaded.ask(InspectQuantised(files), Stage.LOAD)
-
-    def _with_the_cells_rounding(
-        self, baseline: Baseline, kinds: list[str]
-    ) -> tuple[Baseline, Answers]:
-        """Add static input scales and declared approximations to the control, and get references.
-
-        A copied store may lack that control. The stricter one without them is then used.
-        """
-        declared = self._plan.approximations
-        scaled = baselines.with_input_scales(baseline, self._stored.input_scales)
-        full = baselines.approximating(scaled, declared)
-        older = baseline if baseline.is_coarse else baselines.approximating(baseline, declared)
-        answers = self._of_kinds(kinds, full)
-        if self.only_stored and older != full and _errors(answers):
-            stricter = self._of_kinds(kinds, older)
-            if _errors(stricter) < _errors(answers):  # it may lack a newer check's reference too
-                return older, stricter
-        return full, answers
-
-
-def _errors(answers: Answers) -> int:
-    return sum(isinstance(answer, WorkerError) for answer in answers.values())

@@ -45,6 +45,7 @@ class StoredQuantisation(Record):
 
     was_misread: bool = False  # an earlier release misread it, so its references are wrong
     input_scales: dict[str, InputScale] = field(default_factory=dict)  # by module
+    is_readable: bool = False  # the suite's own reader knows the format of its matrices
 
 
 class Scheme(Record):

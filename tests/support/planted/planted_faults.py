@@ -356,6 +356,18 @@ def scales_doubled():
         return original(model, *args)
 
 
+def stored_scales_misread():
+    """One matrix comes out a quarter too large, which is less than GPTQ may move a row."""
+
+    @wraps(torch.nn.Module, "train")
+    def _(original, model, *args):
+        layer = dict(model.named_modules()).get("model.layers.0.mlp.down_proj")
+        if layer is not None and not vars(layer).get("misread"):
+            layer.misread = True
+            layer.register_forward_hook(lambda layer, inputs, output: output * 1.25)
+        return original(model, *args)
+
+
 def _shifted(inputs):
     is_a_step = getattr(inputs.get("input_ids"), "shape", (0,))[-1] == 1
     return {**inputs, "position_ids": inputs["position_ids"] + 1} if is_a_step else inputs

@@ -62,11 +62,17 @@ def _of_folder(files: ModelFiles) -> Distances:
             ratios[name] = _ratio(values, original, how)
             if was_quantised:
                 shares[name] = float((values - original).norm() / original.float().norm())
-            is_rescaled |= "norm" in name and _RESCALED < ratios[name] < np.inf
+            is_norm = values.ndim == 1 and name.endswith(".weight")
+            is_rescaled |= is_norm and _RESCALED < ratios[name] < np.inf
         elif was_quantised:
             problem = f"its matrix {name} matches none of the checkpoint's"
             raise Refusal(problem, Cause.UNREADABLE_WEIGHTS)
-    return Distances({}, is_rescaled=True) if is_rescaled else Distances(ratios, shares)
+    if not shares:
+        raise Refusal("the suite finds no quantised matrix in it", Cause.UNREADABLE_WEIGHTS)
+    if is_rescaled:
+        not_finite = {name: ratio for name, ratio in ratios.items() if not ratio < np.inf}
+        return Distances(not_finite, is_rescaled=True)
+    return Distances(ratios, shares)
 
 
 def _ratio(

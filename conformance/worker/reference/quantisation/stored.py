@@ -9,8 +9,12 @@ from ...checkpoints import damage
 from ...checkpoints.config import config_of
 from ...model.earlier_references import was_misread
 from ...protocol.checkpoints import ModelFiles
+from ...protocol.frames import Refusal
 from ...protocol.handlers import handles
 from ...protocol.quantisation import InputScale, InspectQuantised, StoredQuantisation
+from ...protocol.records import Settings
+from ...runtime.tensor_table import tensor_table
+from .formats import READERS, method_of, require_readable
 
 _SCALE, _ZERO = ".input_scale", ".input_zero_point"
 
@@ -22,8 +26,19 @@ def inspect_quantised(files: ModelFiles) -> StoredQuantisation:
         return StoredQuantisation()
     sources = damage.weight_files(Path(files.folder, files.load.get("subfolder", "")), files.load)
     sources = [file for file in sources if file.suffix == ".safetensors"]
-    scales = {} if damage.fault_among(sources) else _input_scales(sources)  # a server reads none
-    return StoredQuantisation(was_misread(settings), scales)
+    if damage.fault_among(sources):  # a server reads none
+        return StoredQuantisation(was_misread(settings))
+    is_readable = _is_readable(settings, sources)
+    return StoredQuantisation(was_misread(settings), _input_scales(sources), is_readable)
+
+
+def _is_readable(settings: Settings, sources: list[Path]) -> bool:
+    try:
+        require_readable(settings)
+    except Refusal:
+        return False
+    marks = tuple(f".{mark}" for mark in READERS[method_of(settings)][1])
+    return any(name.endswith(marks) for file in sources for name in tensor_table(file))
 
 
 def _input_scales(sources: list[Path]) -> dict[str, InputScale]:
