@@ -195,9 +195,7 @@ class Cell:
             distances = self.references.distances()
         except WorkerError as error:
             raise no_reference(error) from None
-        served = self.references.served_file
-        name = served.name if served else None
-        return None if distances is None else judge_weights(distances, name)
+        return None if distances is None else judge_weights(distances, self.references.file_name)
 
     def tokenize(
         self,

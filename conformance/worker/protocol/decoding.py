@@ -1,7 +1,7 @@
 """Decoding on a device, forced along the reference's tokens or free."""
 
 from dataclasses import field, replace
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from .frames import ModelRequest
 from .media import Medium
@@ -46,6 +46,13 @@ class ForcedPath(Record):
     was_prefilled: Optional[bool] = None
 
 
+class Departure(NamedTuple):
+    """A token that an engine chose in place of the path's."""
+
+    step: int
+    token: int
+
+
 class Observed(Record):
     """What a device did when forced along a path."""
 
@@ -64,6 +71,8 @@ class Observed(Record):
     ended: bool = False  # at an EOS, so that no later step was due
     first_tokens: int = 0  # how many steps began a reply, and so came from prefill
     cached: Optional[int] = None  # the prompt's tokens that came from a prefix cache, if told
+    # Where the engine left the path, and its own scores of that step do not name the token.
+    departures: list[Departure] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what the reply cannot show, in whole sentences
 
 

@@ -66,6 +66,7 @@ class ReplyAbilities(Record):
     banned: list[int] = field(default_factory=list)
     may_stop: bool = False  # at the end of a turn, though it was asked not to
     context: Optional[int] = None  # the most tokens of a prompt and its reply, if it tells
+    sharing: int = 1  # how many replies at once may have to fit in that context together
 
 
 class Wanted(Record):

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Callable
 
-from ...protocol.decoding import ForcedPath, Observed
+from ...protocol.decoding import Departure, ForcedPath, Observed
 from ...protocol.replies import Wanted
 from ...protocol.verdicts import Evidence
 from .base import Engine, choices, complaining
@@ -30,6 +30,7 @@ class _Walk:
     tokens: list[int] = field(default_factory=list)  # the engine's choices, -1 if unknown
     tops: list[Top] = field(default_factory=list)
     firsts: set[int] = field(default_factory=set)  # the steps at which a reply began
+    departures: list[Departure] = field(default_factory=list)  # as in `Observed`
     cached: int | None = None
     complaint: str | None = None
 
@@ -91,6 +92,8 @@ class Forcing:
             walk.tokens.append(token)
             walk.tops.append(top)
             if token != walk.path.tokens[step]:
+                if written.has_ids and not _is_by_id(top):
+                    walk.departures.append(Departure(step, token))
                 break
 
     def _observed(self, walk: _Walk) -> Observed:
@@ -107,13 +110,18 @@ class Forcing:
             found = scores_along(self.engine, path, tops, self.width, self.asked)
             if not found.complaint and (complaint := _not_greedy(walk)):
                 return complaining(path, Evidence.LOGITS, complaint)
+            found = replace(found, departures=walk.departures)
         return replace(found, first_tokens=len(firsts), cached=walk.cached)
+
+
+def _is_by_id(top: Top) -> bool:
+    return bool(top) and isinstance(top[0][0], int)
 
 
 def _not_greedy(walk: _Walk) -> str | None:
     """Right scores would hide a wrong token, as that is only a departure."""
     for step, (token, top) in enumerate(zip(walk.tokens, walk.tops)):
-        if token < 0 or not top or isinstance(top[0][0], str):
+        if token < 0 or not _is_by_id(top):
             continue
         scores = dict(top)
         if scores.get(token, -math.inf) < max(scores.values()) - _TIE:

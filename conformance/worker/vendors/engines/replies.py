@@ -48,7 +48,7 @@ def free_reply(wanted: Wanted, written: Written, can: ReplyAbilities) -> FreeRep
         return reply
     ids = np.full((len(reply.tokens), width), -1)
     logprobs = np.full(ids.shape, np.nan, dtype=np.float32)
-    for step, top in enumerate(written.tops):
+    for step, top in enumerate(written.tops[: len(ids)]):  # an end token may have only scores
         if flaw := flaw_in(top):
             return replace(reply, complaint=flaw.said(f"at step {step + 1}"), cause=flaw.cause)
         for rank, (token, score) in enumerate(sorted(top, key=lambda pair: -pair[1])[:width]):

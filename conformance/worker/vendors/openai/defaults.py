@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from pathlib import Path
 
 from ...protocol.exchanges import ApiRequest
-from ...protocol.frames import Refusal
 from ...protocol.records import Settings
 from ...protocol.templates import DefaultSetting
-from ..engines.http import Client, RequestRejected, ServerError
+from ..engines.http import Client
 from . import exchanges
 from .api import Api
+from .identity import llama_property
 
 
 def changing_defaults(
@@ -46,9 +45,8 @@ def _with_value(name: str, sources: dict[str, Settings]) -> DefaultSetting:
 
 def _reported(client: Client) -> Settings:
     """Only llama-server reports its defaults."""
-    with contextlib.suppress(RequestRejected, ServerError, Refusal, LookupError, TypeError):
-        return dict(client.above("/v1").ask("/props")["default_generation_settings"]["params"])
-    return {}
+    params = llama_property(client, "default_generation_settings", "params")
+    return params if isinstance(params, dict) else {}
 
 
 def _checkpoints(folder: str) -> Settings:

@@ -42,7 +42,7 @@ from .api import Api, OllamaApi, Reply, prompt_mismatch
 from .chat_turns import ChatTurns, with_gap
 from .defaults import changing_defaults
 from .dialects import LlamaDialect
-from .identity import listed_models
+from .identity import context_of, entry_of, listed_models, llama_property
 from .passages import score_passage
 from .served_file import named_file
 from .text_routes import TextRoutes
@@ -68,7 +68,13 @@ class Server(Engine):
         self._dialect, replies = self._can.dialect, self._can.replies
         is_llama = self.engine_kind is EngineKind.LLAMA_SERVER
         self._text = TextRoutes(self, client, self._api, is_llama)
-        self.reply_abilities = replies and replace(replies, context=_context(models, self._api))
+        # Unless --parallel is given, llama-server's slots share one context. It does not tell.
+        slots = llama_property(client, "total_slots") if is_llama else None
+        self.reply_abilities = replies and replace(
+            replies,
+            context=context_of(entry_of(models, self._api.model)),
+            sharing=slots if type(slots) is int else 1,
+        )
 
     def fallbacks(self) -> list[str]:
         return self.stack.fallbacks(None)
@@ -238,16 +244,6 @@ class Server(Engine):
                 "the server puts the prompts of /completions in its chat template, so it cannot "
                 "be given the reference's prompt"
             )
-
-
-def _context(models: list[Settings], api: Api) -> int | None:
-    """vLLM and SGLang list it with the model, and llama-server lists that of a slot."""
-    for each in (each for each in models if len(models) == 1 or each["id"] == api.model):
-        meta = each.get("meta")
-        told = meta.get("n_ctx") if isinstance(meta, dict) else each.get("max_model_len")
-        if type(told) is int and told > 0:
-            return told
-    return None
 
 
 def _only_model(models: list[Settings]) -> str:

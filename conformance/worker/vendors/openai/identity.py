@@ -22,13 +22,29 @@ def listed_models(client: Client) -> list[Settings]:
         return []
 
 
+def entry_of(models: list[Settings], model: str | None) -> Settings:
+    """A server with one model may take any name for it."""
+    return next((each for each in models if len(models) == 1 or model in (None, each["id"])), {})
+
+
+def context_of(entry: Settings) -> int | None:
+    """vLLM and SGLang list it with the model, and llama-server lists that of a slot."""
+    told = _inside(entry, "meta", "n_ctx") or entry.get("max_model_len")
+    return told if type(told) is int and told > 0 else None
+
+
+def llama_property(client: Client, *keys: str) -> Any:
+    """From llama-server's /props. None if the server does not tell."""
+    return _inside(_answer(client.above("/v1"), "/props"), *keys)
+
+
 def facts_of(client: Client, model: str | None, may_generate: bool) -> ServerFacts:
     """Only named fields are read, since a server's report of itself may hold its key."""
     models = listed_models(client)
-    entry = next((each for each in models if model in (None, each["id"])), {})
+    entry = entry_of(models, model)
     root, kind = client.above("/v1"), kind_of(models)
     if kind is EngineKind.LLAMA_SERVER:
-        props = _answer(root, "/props")
+        props = llama_property(client)
         return _facts(
             kind.value,
             props.get("build_info"),
@@ -38,8 +54,7 @@ def facts_of(client: Client, model: str | None, may_generate: bool) -> ServerFac
         )
     if kind is not EngineKind.OTHER:
         told = _answer(root, "/version" if kind is EngineKind.VLLM else "/get_server_info")
-        file, context = entry.get("root"), entry.get("max_model_len")
-        return _facts(kind.value, told.get("version"), file, context=context)
+        return _facts(kind.value, told.get("version"), entry.get("root"), context=context_of(entry))
     if not may_generate:
         return ServerFacts(UNNAMED)
     name = model or entry.get("id")
