@@ -46,7 +46,8 @@ def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = 
     why = "at the others, the engine shows too few scores, or rounding alone changes them too much"
     judged = Judged(expected.name, len(tokens) - len(unjudged), len(tokens), why_not_all=why)
     if not finding.problem:
-        finding = _outsider(whole, trace, step_errors(trace, truth)) or finding
+        outsider = _outsider(whole, trace, step_errors(trace, truth))
+        finding = outsider or _wrong_departure(whole, observed) or finding
     if not finding.problem and expected.is_coarse:
         finding = worst([finding, best := _best_tokens(whole, trace)])
         if best.judged and best.judged.count < judged.count and len(tokens) >= _STEPS_FOR_A_MEDIAN:
@@ -101,6 +102,14 @@ def within_tolerance(
     if wider and not (second := judge(wider)).problem:
         return replace(second, evidence=Evidence.COARSE), wider
     return finding, allowed
+
+
+def _wrong_departure(expected: Expected, observed: Observed) -> Finding | None:
+    """The scores of such a step may come from another request, so they say nothing of its token."""
+    if not observed.departures:
+        return None
+    choices = Choices(expected)
+    return next(filter(None, (choices.objection(*each) for each in observed.departures)), None)
 
 
 def _best_tokens(expected: Expected, trace: Trace) -> Finding:
