@@ -20,6 +20,13 @@ class FreePath(NamedTuple):
     path: Expected
 
 
+def why_too_short(written: int, due: int) -> str | None:
+    """A gap, if an engine that may end its replies wrote under half of the tokens asked for."""
+    if 2 * written >= due:
+        return None
+    return f"The engine ended its replies after {written:,} of the {due:,} tokens asked for."
+
+
 def is_banned(path: Expected, banned: list[int]) -> np.ndarray:
     """For each watched token: whether the engine had ruled it out, so that it would not stop."""
     found: np.ndarray = np.isin(path.watched, banned) & (path.watched != np.c_[path.tokens])

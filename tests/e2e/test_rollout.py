@@ -126,6 +126,14 @@ def test_replies_are_cut_to_a_short_context_and_the_result_says_so(tmp_path):
 
 
 @SLOW
+def test_a_context_that_the_slots_share_is_no_fault(tmp_path):
+    with llama_server(tiny_gguf(), "-c", "768", "--kv-unified") as url:
+        case = run_matrix(tmp_path, matrix(url, checks=["rollout"])).case()
+    assert case["verdict"] == "pass", case
+    assert "may not fit together in its context of 768" in " ".join(case["gaps"])
+
+
+@SLOW
 @pytest.mark.parametrize(("kind", "dtype"), [("Q8_0", "int8"), ("Q4_K_M", "int4")])
 def test_a_healthy_quantised_server_is_green(kind, dtype, tmp_path):
     with llama_server(tiny_gguf(kind)) as url:
