@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from conformance.oracle.scheme import decisive_ratios, judge_weights, perhaps_moved
 from conformance.worker.protocol.checkpoints import ModelFiles
@@ -56,6 +58,17 @@ def test_a_row_that_gptq_may_have_moved_is_left_to_the_logits(files, tmp_path):
 def test_scales_that_were_moved_on_purpose_are_no_damage(files, tmp_path):
     found = measured(files, tmp_path / "smooth", before=smoothed)
     assert found.is_rescaled and not found.ratios
+
+
+def test_a_norm_is_known_whatever_it_is_called(files, tmp_path):
+    parent = shutil.copytree(files.folder, tmp_path / "parent")
+    file = parent / "model.safetensors"
+    save_file({**load_file(file), "ln_1.weight": torch.ones(8)}, file)
+
+    def halved(tensors):
+        tensors["ln_1.weight"] /= 2
+
+    assert measured(replace(files, folder=str(parent)), tmp_path / "gpt", before=halved).is_rescaled
 
 
 def test_nan_is_damage_even_where_scales_were_moved(files, tmp_path):

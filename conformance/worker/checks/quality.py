@@ -14,8 +14,7 @@ import torch
 from ..model.generation import force, observed
 from ..model.limits import max_positions, rope_switch
 from ..model.loaded import LoadedModel
-from ..model.routing import recording_routing, smallest_margins
-from ..model.traces import summarise, top_tokens
+from ..model.traces import summarise
 from ..protocol.channel import progress
 from ..protocol.decoding import ForcedPath, Observed
 from ..protocol.disk import require_disk
@@ -23,8 +22,9 @@ from ..protocol.handlers import handles_with_model
 from ..protocol.loading import ModelKind
 from ..protocol.quality import KeepParentScores, ParentScores, Passages, ScorePassage, TruePassages
 from ..protocol.truth import TruePath
+from ..reference.along import path_along
 from ..reference.shared_passes import for_each, room_for
-from ..reference.truth import Prompt, encode, finite_trace, in_one_pass
+from ..reference.truth import Prompt, encode, in_one_pass
 from ..stacks.base import Stack
 
 _MOST_LEADING_TOKENS = 4  # that a tokenizer puts before a text, such as a BOS
@@ -94,17 +94,7 @@ def true_passages(
     def score(own: LoadedModel, passage: _Passage) -> tuple[TruePath, ParentScores | None]:
         with room_for(own, passage.length):
             progress(passage.name)
-            with recording_routing(own, passage.length - 1) as routing:
-                scores = in_one_pass(own, passage.prompt, passage.tokens)
-            watched, steps = top_tokens(scores), len(passage.tokens)
-            path = TruePath(
-                name=passage.name,
-                prompt=passage.prompt.ids,
-                tokens=passage.tokens,
-                watched=watched.astype(np.int32),  # half the size in the store
-                trace=finite_trace(scores, watched, passage.name),
-                routing_margins=None if routing is None else smallest_margins(routing, steps),
-            )
+            path, scores = path_along(own, passage.name, passage.prompt, passage.tokens)
             if not has_parent:
                 return path, None
             parent = torch.from_numpy(np.load(passage.parents_file))

@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from ...protocol.artifacts import NamedFile, WeightsSize
@@ -14,25 +13,24 @@ from ...protocol.frames import Refusal
 from ...protocol.guard import running_processes
 from ...protocol.records import Settings
 from ...protocol.server_command import LOOPBACK
-from ..engines.http import Client, RequestRejected, ServerError
+from ..engines.http import Client, ServerError
 from . import ports
+from .identity import entry_of, listed_models, llama_property
 
-_NO_ANSWER = (RequestRejected, ServerError, Refusal, TimeoutError)
-_ANOTHER_FORM = (LookupError, TypeError, ValueError, AttributeError)
 _THIS_HOST = (LOOPBACK, "localhost", "::1", "0.0.0.0")
 _ENGINES = (b"libtorch", b"ggml", b".gguf")  # a tunnel's or a proxy's process maps none of these
 
 
 def named_file(client: Client, model: str, options: Settings) -> NamedFile:
     """vLLM names it in /v1/models, and llama-server in /props."""
-    name: Any = None
+    entry: Settings = {}
     size = None
-    with contextlib.suppress(*_NO_ANSWER, *_ANOTHER_FORM):
-        listed = client.ask("/models")["data"]
-        (entry,) = listed if len(listed) == 1 else (each for each in listed if each["id"] == model)
-        name = None if entry.get("parent") else entry.get("root")  # an adapter has a parent
+    with contextlib.suppress(ServerError, Refusal, TimeoutError):
+        entry = entry_of(listed_models(client), model)
+    with contextlib.suppress(LookupError, TypeError, ValueError):
         size = WeightsSize(int(entry["meta"]["n_params"]), int(entry["meta"]["size"]))
-        name = client.above("/v1").ask("/props")["model_path"]
+    name = None if entry.get("parent") else entry.get("root")  # an adapter has a parent
+    name = llama_property(client, "model_path") if size else name
     if not (name and isinstance(name, str)):
         return NamedFile(size=size)
     with contextlib.suppress(OSError, ValueError):
