@@ -65,6 +65,15 @@ class ScoresOnlyFirstTokens(OnOwnRoute):
             step["top_logprobs"] = []
 
 
+class WrongWhereUnscored(WrongToken):
+    """As if speculation had accepted a wrong draft, of which llama-server gives no scores."""
+
+    def spoil(self, reply, steps):
+        super().spoil(reply, steps)
+        for step in steps[20:21]:
+            step["top_logprobs"] = []
+
+
 class Unscored(Fault):
     def request(self, call):
         call.body.pop("logprobs", None)
@@ -82,6 +91,7 @@ TARGETS = {
     "late": (WrongAfterSixteenTokens, ("decode", "long", "repeat", "concurrent")),
     "prefill": (WrongPrefill, ("long", "shapes")),
     "token": (WrongToken, ("decode",)),
+    "draft": (WrongWhereUnscored, ("decode",)),
 }
 HIDING = {  # servers that show less
     "caches": (CachesAnyway, ("shapes",)),
@@ -164,6 +174,12 @@ def test_a_wrong_token_beside_right_scores_is_red(served):
     case = served.case(target="token")
     assert case["verdict"] == "fail", case
     assert "at step 21 is not the one that the engine scored highest" in case["message"]
+
+
+def test_a_wrong_token_without_scores_is_red(served):
+    case = served.case(target="draft")
+    assert (case["verdict"], case["cause"]) == ("fail", "mismatch"), case
+    assert "at step 21 the device chose" in case["message"]
 
 
 @pytest.mark.slow
