@@ -45,12 +45,13 @@ class Call:
     asked: Json  # as the client sent it; empty for a GET
     body: Json  # as the server will get it
     upstream: str  # the server's host and port
+    headers: dict[str, str]  # those that the server will get
 
     def ask(self, body: Json, path: str | None = None) -> Json:
         """Send the server a request of the fault's own, and return the whole reply."""
         with contextlib.closing(http.client.HTTPConnection(self.upstream)) as server:
-            kind = {"Content-Type": "application/json"}
-            server.request("POST", path or self.path, json.dumps(body), kind)
+            headers = {**self.headers, "Content-Type": "application/json"}
+            server.request("POST", path or self.path, json.dumps(body), headers)
             return json.load(server.getresponse())
 
 
@@ -96,10 +97,10 @@ class _Relay(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         asked = json.loads(sent or "{}")
-        call = Call(self.path, asked, copy.deepcopy(asked), self.server.upstream)
-        self.server.calls.append(call)
         passed = {key: self.headers[key] for key in ("Content-Type", "Authorization")}
         headers = {key: value for key, value in passed.items() if value}
+        call = Call(self.path, asked, copy.deepcopy(asked), self.server.upstream, headers)
+        self.server.calls.append(call)
         # If either side hangs up, so does the proxy.
         with (
             contextlib.suppress(ConnectionError, http.client.IncompleteRead),

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.servers.gguf_files import quantise, write_gguf
+from benchmarks.servers.mended import mended
 from tests.support.checkpoints import small_checkpoint
 
 needs_llama_server = pytest.mark.skipif(
@@ -96,3 +97,10 @@ def llama_server(file, *flags):
         finally:
             server.kill()
             server.wait()
+
+
+@contextlib.contextmanager
+def mended_llama_server(file, *flags):
+    """The same, behind the proxy that makes it keep the whole chat contract."""
+    with llama_server(file, *flags) as url, mended(url) as through:
+        yield through
