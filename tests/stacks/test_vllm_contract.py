@@ -2,10 +2,13 @@
 
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from benchmarks.servers.reciter import VLLM_FLAGS
+from conformance.worker.protocol.exchanges import COMPLETIONS, ApiRequest
+from conformance.worker.vendors.vllm.requests import send
 from tests.support.reciting import reciter_checkpoint
 from tests.support.running import run_matrix
 from tests.support.stack_questions import target
@@ -34,3 +37,14 @@ def test_in_process_it_has_stops_and_schemas_and_no_streams(finished):
     verdicts = {case["check"]: case["verdict"] for case in finished.select(target="llm")}
     assert verdicts == {"stops": "pass", "stream": "skip", "schema": "pass"}
     assert "2 end tokens" in finished.case(target="llm", check="stops")["message"]
+
+
+def test_an_error_in_a_request_that_was_taken_is_no_refusal():
+    llm, request = Mock(), ApiRequest("r", COMPLETIONS, {"prompt": [1, 2], "max_tokens": 4})
+    llm.llm_engine.model_config.skip_tokenizer_init = False
+    llm.generate.side_effect = ValueError("the mask has another shape")
+    llm.llm_engine.has_unfinished_requests.return_value = False
+    assert send(llm, None, [request], False)[0].is_refused
+    llm.llm_engine.has_unfinished_requests.return_value = True
+    with pytest.raises(ValueError, match="another shape"):
+        send(llm, None, [request], False)

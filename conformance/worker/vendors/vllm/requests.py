@@ -29,6 +29,8 @@ def _answers(llm: Any, jobs: list[Job]) -> list[Exchange]:
     try:
         return _generate(llm, jobs)
     except (ValueError, getattr(exceptions, "VLLMClientError", ValueError)) as error:
+        if llm.llm_engine.has_unfinished_requests():  # it took them, and failed as it ran them
+            raise
         if len(jobs) == 1:
             return [Exchange(jobs[0].request, _BAD_REQUEST, str(error)[:1000])]
     alone = [answer for job in jobs for answer in _answers(llm, [job])]
