@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--url", help="judge a running server; MODEL is the checkpoint that its model was made from"
     )
     add("--artifact", metavar="FILE", help="the file that is served (default: the one it names)")
-    add("--api-key", metavar="KEY", help="the server's key (default: OPENAI_API_KEY)")
+    add("--api-key", metavar="KEY", help="the server's key (default: SERVER_API_KEY)")
     add("--served-name", metavar="NAME", help="the server's name for the model, if it has several")
     add("--python", metavar="P", help="the interpreter that has the stack (default: this one)")
     add(
@@ -79,7 +79,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def _write_matrix(options: argparse.Namespace, folder: Path, console: "Console") -> Path:
     from conformance.quickstart.one_model import HEADING, CheckArguments, Unusable, matrix_for
-    from conformance.quickstart.running_server import KEY_VARIABLE
+    from conformance.worker.protocol.server_command import KEY_VARIABLE
 
     dtypes = [each for typed in options.dtype or () for each in typed.split(",")]
     given = CheckArguments(

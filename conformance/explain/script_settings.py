@@ -10,9 +10,7 @@ from conformance.matrix.cells import CellPlan
 from conformance.results.secrets.harmless import Place
 from conformance.results.secrets.scrubber import Scrubber
 from conformance.worker.protocol.records import Settings
-from conformance.worker.protocol.server_command import key_of, on_loopback
-
-_KEY = "OPENAI_API_KEY"
+from conformance.worker.protocol.server_command import KEY_VARIABLE, key_of, on_loopback
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class ScriptSettings:
         if plan.target.declaration.is_remote:
             command = cast(list[str], options.get("command") or [])
             if key := options.pop("api_key", None) or key_of(command, plan.target.env):
-                self.variables[_KEY] = str(key)
+                self.variables[KEY_VARIABLE] = str(key)
             options["command"] = [*on_loopback(command)]
         shown = scrubber.table(options, Place.of_options(plan.target.stack))
         self.options = self._held(options, shown, "OPTION")
@@ -63,8 +61,8 @@ class ScriptSettings:
                 places = [f"{name}_{at}" for at in range(len(value))]
                 words = (dict(zip(places, each, strict=True)) for each in (value, shown[name]))
                 held[name] = list(self._held(next(words), next(words), of).values())
-            elif value == self.variables.get(_KEY):
-                held[name] = _FromVariable(_KEY, is_text=True)
+            elif value == self.variables.get(KEY_VARIABLE):
+                held[name] = _FromVariable(KEY_VARIABLE, is_text=True)
             else:
                 while variable in self.variables:
                     variable += "_"

@@ -23,6 +23,7 @@ from conformance.supervisor.client import Worker
 from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.worker.protocol.checkpoints import Source, Survey
 from conformance.worker.protocol.records import Settings
+from conformance.worker.protocol.server_command import KEY_VARIABLE
 from conformance.worker.protocol.software import Probe
 
 HEADING = "# Written by `conformance check`, for `run`, `explain` and `bisect` to read.\n"
@@ -129,8 +130,8 @@ def _text(given: CheckArguments, device: str, dtypes: list[str] | None) -> str:
 
 def _server_options(url: str, served_name: str | None) -> Settings:
     options = {"url": literal(url), **({"model": literal(served_name)} if served_name else {})}
-    if os.environ.get(running_server.KEY_VARIABLE, "").strip():
-        options["api_key"] = f"${{{running_server.KEY_VARIABLE}}}"
+    if os.environ.get(KEY_VARIABLE, "").strip():
+        options["api_key"] = f"${{{KEY_VARIABLE}}}"
     return options
 
 

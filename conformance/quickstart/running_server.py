@@ -10,10 +10,10 @@ from conformance.results.wording.phrases import some_of
 from conformance.supervisor import environments
 from conformance.supervisor.client import Worker
 from conformance.supervisor.errors import WorkerError, WorkerRefused
+from conformance.worker.protocol.server_command import KEY_VARIABLE
 from conformance.worker.protocol.servers import ServerSurvey, SurveyServer
 from conformance.worker.protocol.verdicts import Cause
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 _LONGEST_WAIT = 60.0
 _A_ROUTE = re.compile(r"/(?:chat/completions|completions|models)$")
 

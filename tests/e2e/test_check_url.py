@@ -14,7 +14,7 @@ KEY = "open-sesame"
 
 def check(folder, *arguments, model=None, key=""):
     command = [*COMMAND, "check", model or tiny_checkpoint(), *arguments, "--out", "out"]
-    done = execute(command, folder, {"OPENAI_API_KEY": key})
+    done = execute(command, folder, {"SERVER_API_KEY": key})
     return Finished(done.returncode, done.stdout, folder / "out")
 
 
@@ -31,7 +31,7 @@ def test_a_q4_file_gets_a_verdict_with_its_kl(tmp_path, address):
     assert done.case(check="quality")["kl"] > 0
     assert "KL" in done.output.split("\n")[-2]
     record = done.header["targets"]["server"]
-    assert record["options"] == {"url": f"http://{address}/v1", "api_key": "${OPENAI_API_KEY}"}
+    assert record["options"] == {"url": f"http://{address}/v1", "api_key": "${SERVER_API_KEY}"}
     assert list(record["versions"]) == ["llama-server"]
     assert not [file for file in done.folder.rglob("*.*") if KEY in file.read_text()]
 
@@ -39,7 +39,7 @@ def test_a_q4_file_gets_a_verdict_with_its_kl(tmp_path, address):
 @pytest.mark.parametrize(
     ("key", "more", "model", "words"),
     [
-        ("", [], None, "needs an API key: set OPENAI_API_KEY"),
+        ("", [], None, "needs an API key: set SERVER_API_KEY"),
         ("wrong", [], None, "rejects the API key"),
         (KEY, ["--artifact", "none.gguf"], None, "there is no none.gguf"),
         (KEY, ["--stack", "vllm"], None, "remove --stack"),

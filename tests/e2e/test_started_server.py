@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import sys
 
 import psutil
 import pytest
 
+from conformance.worker.vendors.openai import ports
 from tests.support.llama import needs_llama_server, tiny_checkpoint, tiny_gguf
 from tests.support.running import COMMAND, Finished, execute, run_matrix
+from tests.support.servers import wait_until
 
 pytestmark = needs_llama_server
 KEY = "open-sesame"
@@ -120,8 +123,14 @@ def test_a_wrong_server_has_a_script_that_starts_it(run):
     assert "with llama-server b" in source
     for base, status in (("'100'", 1), ("'10000'", 0)):
         script.write_text(source.replace("'100'", base))
-        ran = execute([sys.executable, script], done.folder, {"OPENAI_API_KEY": "another"})
+        ran = execute([sys.executable, script], done.folder, {"SERVER_API_KEY": "another"})
         assert ran.returncode == status, ran.stdout
+    quiet = "stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL"
+    ended = "print(URL, flush=True)\nos.kill(os.getpid(), signal.SIGTERM)\nHEADERS ="
+    script.write_text(source.replace("HEADERS =", ended).replace("stdout=sys.stderr", quiet))
+    ran = execute([sys.executable, script], done.folder, {"SERVER_API_KEY": "another"})
+    port = int(re.findall(r"127.0.0.1:(\d+)/v1", ran.stdout)[-1])
+    wait_until(lambda: not ports.is_open(port), 10)
 
 
 @pytest.mark.slow

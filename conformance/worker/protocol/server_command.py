@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from .checkpoints import ModelFiles
 
 LOOPBACK = "127.0.0.1"
+# Not OPENAI_API_KEY, which on many machines holds a key that no server under test should get.
+KEY_VARIABLE = "SERVER_API_KEY"
 PLACEHOLDER = re.compile(r"\{(port|artifact|source|tokenizer)\}")
 _KEY = re.compile(r"""--api[-_]key[= ]+["']?([^\s,"']+)""")  # llama-server takes several: a,b
 _KEY_VARIABLES = ("LLAMA_API_KEY", "VLLM_API_KEY")
