@@ -4,6 +4,7 @@
 
 LLAMA_SERVER names llama.cpp's server. `vllm` runs only if it is named, and needs a Python that has
 vLLM. Every server gets all six checks. A second call with the same OUT runs only the missing ones.
+llama-server's own two breaches of `stops` are mended, so that neither counts as a catch.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from benchmarks.servers.trials import Trial
 from conformance.worker.checkpoints.hub import fetch
 from conformance.worker.protocol.checkpoints import ModelFiles
 from tests.stacks.test_vllm import vllm_server
-from tests.support.llama import llama_server
+from tests.support.llama import mended_llama_server
 from tests.support.running import run_matrix
 
 CHECKS = ("chat", "tokenizer", "stops", "stream", "schema", "tools")
@@ -133,12 +134,12 @@ def on_reciter(out, trials):
     folder = _reciter(out)
     file = write_gguf(folder, out / "reciter.gguf")
     with contextlib.ExitStack() as stack:
-        healthy, servers = stack.enter_context(llama_server(file)), {}
+        healthy, servers = stack.enter_context(mended_llama_server(file)), {}
         for at, trial in enumerate(trials):
             url = healthy
             if trial.flags or trial.edit:
                 own = edit(file, out / f"edited-{at}.gguf", **trial.edit)
-                url = stack.enter_context(llama_server(own, *trial.flags))
+                url = stack.enter_context(mended_llama_server(own, *trial.flags))
             servers[trial.name] = url, trial.fault()
         return dict(run_servers(out, folder, servers))
 
@@ -146,7 +147,7 @@ def on_reciter(out, trials):
 def on_smollm2(out, name):
     folder = Path(fetch(SOURCE, None, weights=True))
     file = quantise(write_gguf(folder, out / "F16.gguf"), out / "Q4_0.gguf", "Q4_0")
-    with llama_server(file, "-c", "8192") as url:
+    with mended_llama_server(file, "-c", "8192") as url:
         return dict(run_servers(out, folder, {name: (url, Fault())}, "int4", file))
 
 

@@ -31,8 +31,10 @@ def test_schema(conformance_cell: Cell) -> None:
     (name, first), *others = _requests(asker).items()
     (answer,) = asker.send(first)
     finding = judge_schema(answer, "schemas", asker.truth.may_think)
-    if finding.problem and first.route != CHAT and not answer.error:
-        cell.does_not_apply("the model has no chat template, and only chats take a schema here")
+    if finding.problem and first.route != CHAT and _is_ignored(asker, answer):
+        cell.does_not_apply(
+            f"the model has no chat template, and the server ignores a schema on {COMPLETIONS}"
+        )
     answers, fitting = [answer], int(asker.judge(finding, answer))
     own = _judge_own_requests(asker)
     if answer.is_refused:
@@ -51,6 +53,13 @@ def test_schema(conformance_cell: Cell) -> None:
         for (alone, foreseen), answer in zip(pairs, batch[constrained:], strict=True):
             beside += asker.judge(judge_beside(alone, answer, foreseen, sent), answer)
     cell.passed(_conclude(asker, answers, fitting, beside) + own)
+
+
+def _is_ignored(asker: Asker, answer: Exchange) -> bool:
+    """OpenAI has schemas only for chats. A server that acts on one elsewhere must keep to it."""
+    (free,) = asker.send(answer.request.without("response_format", "json_schema"))
+    # A near-tie may part the rest, but a schema acts from the first character.
+    return not answer.error and free.content.lstrip()[:1] == answer.content.lstrip()[:1]
 
 
 def _judge_own_requests(asker: Asker) -> str:

@@ -1,11 +1,12 @@
 """The `stops` check."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import pytest
 
@@ -13,18 +14,20 @@ from conformance.catalogue import Cost
 from conformance.execution.cell.asking import REFERENCE, STEPS, Asker, Script, reference_request
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.own_requests import OwnRequests
-from conformance.oracle.exchanges import lacks_unfinished_stop, unanswered, unsupported_in
+from conformance.oracle.exchanges import all_of, unanswered, unsupported_in
 from conformance.oracle.foresight import UNFORESEEN, Foreseen
 from conformance.oracle.stops import (
     BUDGETS_OF_TOKENS,
     STOP_STRINGS,
+    ends_in_a_start_of,
     judge_budget,
     judge_ending,
     judge_stop_strings,
 )
 from conformance.oracle.streams import judge_stream
+from conformance.oracle.trace import Finding, Judged
 from conformance.results.wording.phrases import counted, some_of
-from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, Exchange
+from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange
 from conformance.worker.protocol.plain_replies import REPLACEMENT
 
 BUDGETS = (1, 5)
@@ -34,6 +37,15 @@ IN_CHINESE = "a stop string inside Chinese text"
 ENDS_AT_ONCE = Foreseen(ends=True, certain=1)
 _MARKUP = re.compile(r"\A\s*\Z|[<>\[\]]|think")  # a parser hides what stands around a thought
 StopStrings = dict[str, list[str]]  # values of `stop`, by what each one tries
+BARE_STRING, CUT_STREAM = "a `stop` that is no list", "a stream that is cut while it holds text"
+
+
+class Trial(NamedTuple):
+    """A request with stop strings, and the answer that it got without them."""
+
+    request: ApiRequest
+    plain: Exchange
+    known: Foreseen
 
 
 @pytest.mark.conformance_check(
@@ -54,7 +66,9 @@ def test_stops(conformance_cell: Cell) -> None:
         stops.try_steered(script)
     for script in stops.asker.spelling_rare_characters:
         stops.try_chinese(script)
-    stops.conclude(stops.try_own_requests())
+    of_own_requests = stops.try_own_requests()
+    stops.try_common_faults()
+    stops.conclude(of_own_requests)
 
 
 class Stops:
@@ -67,7 +81,7 @@ class Stops:
         self._ended: set[int] = set()  # the end tokens that were reached
         self._stop_strings: Counter[str] = Counter()  # that were judged, by route
         self._budgets: Counter[str] = Counter()
-        self._remarks: set[str] = set()
+        self._put_off: dict[str, list[Trial]] = defaultdict(list)  # by the fault that they seek
 
     def try_reference(self, script: Script, tokens: list[int]) -> None:
         """Each kind of trial takes the first of the reference's replies that suits it."""
@@ -134,6 +148,18 @@ class Stops:
             own.count(request, is_judged, why)
         return own.conclude()
 
+    def try_common_faults(self) -> None:
+        """Real servers have these. So they come last, and hide no other fault, nor each other."""
+        faults = []
+        for trials in self._put_off.values():
+            for trial in trials:
+                if (finding := self._finding(trial)).problem:
+                    faults.append(finding)
+                    break
+                self._stop_strings[trial.request.route] += self.asker.judge(finding)
+        if faults:
+            self.asker.judge(all_of(*faults))
+
     def conclude(self, of_own_requests: str) -> None:
         ends = self.asker.truth.end_tokens
         if missed := [f"{end.id} ({end.text})" for end in ends if end.id not in self._ended]:
@@ -150,13 +176,17 @@ class Stops:
             untried = " or ".join(route for route in routes if not counts[route])
             if untried and what not in refused:
                 self.cell.leaves_gap(f"On {untried}, no reply with {what} could be judged.")
+        reached = len(self._ended) + self._stop_strings.total() + self._budgets.total()
+        if not reached and any(each.judged for each in self.cell.state.findings):
+            why = "no reply was seen to end at an end token, a stop string or a smaller budget"
+            self.cell.judge(Finding(judged=Judged("the check", 0, 3, "ending", why)))
         summary = (
             f"Replies end where they must at {counted(len(self._ended), 'end token')}, "
             f"{counted(self._stop_strings.total(), 'stop string')} and "
             f"{counted(self._budgets.total(), 'budget')} ({counted(self.asker.sent, 'request')})."
             f"{of_own_requests}"
         )
-        self.cell.passed(" ".join([summary, *sorted(self._remarks)]))
+        self.cell.passed(summary)
 
     def _is_new(self, kind: str, route: str) -> bool:
         is_new = (kind, route) not in self._tried
@@ -187,31 +217,32 @@ class Stops:
         self._budgets[CHAT] += self.asker.judge(finding, cut)
 
     def _try_bare_string(self, plain: Exchange, known: Foreseen, stop: str) -> None:
-        """`stop` may be one string. On the older route, some servers know only the list."""
-        named = replace(plain.request, name=f"{plain.request.name}, with a `stop` that is no list")
-        (stopped,) = self.asker.send(named.having(stop=stop))
-        if plain.request.route == COMPLETIONS and stopped.content == plain.content:
-            self.cell.leaves_gap(
-                f"On {COMPLETIONS}, the server ignores a `stop` that is a string and not a list."
-            )
-        elif failure := unanswered(stopped, "a `stop` that is no list"):
-            self.asker.judge(failure, stopped)
-        else:
-            self.asker.compare(partial(judge_stop_strings, foreseen=known), plain, stopped)
+        name = f"{plain.request.name}, sent to {plain.request.route} with {BARE_STRING}"
+        self._try(Trial(replace(plain.request, name=name).having(stop=stop), plain, known))
 
     def _try_stop_strings(self, plain: Exchange, known: Foreseen, stops: StopStrings) -> None:
-        judge = partial(judge_stop_strings, foreseen=known)
         for base in self._whole_and_streamed(plain) if stops else ():
             mode = "streamed " * base.request.is_streamed
             for kind, stop in stops.items():
                 named = replace(base.request, name=f"{base.request.name}, {mode}with {kind}")
-                (stopped,) = self.asker.send(named.having(stop=stop))
-                self._stop_strings[named.route] += self.asker.compare(judge, base, stopped)
-                if lacks_unfinished_stop(stopped.content, base.content, stopped):
-                    self._remarks.add(
-                        "Where the budget cuts a stream inside what might become a stop string, "
-                        "the server leaves that text out."
-                    )
+                self._try(Trial(named.having(stop=stop), base, known))
+
+    def _try(self, trial: Trial) -> None:
+        request, plain, _ = trial
+        is_cut = request.is_streamed and plain.finish_reason == "length"
+        if request.route == COMPLETIONS and isinstance(request.body["stop"], str):
+            self._put_off[BARE_STRING].append(trial)
+        elif is_cut and ends_in_a_start_of(request.stop_strings, plain.content):
+            self._put_off[CUT_STREAM].append(trial)
+        else:
+            self._stop_strings[request.route] += self.asker.judge(self._finding(trial))
+
+    def _finding(self, trial: Trial) -> Finding:
+        (stopped,) = self.asker.send(trial.request)
+        if isinstance(trial.request.body["stop"], str) and stopped.is_refused:
+            return unanswered(stopped, BARE_STRING) or Finding()
+        judge = partial(judge_stop_strings, foreseen=trial.known)
+        return self.asker.settled(judge, trial.plain, stopped)
 
     def _whole_and_streamed(self, plain: Exchange) -> Iterator[Exchange]:
         """A stream that is wrong even with no stop string is for `stream` to report."""

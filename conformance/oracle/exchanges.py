@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 
 from conformance.oracle.trace import Breach, Finding, Judged
 from conformance.results.reproduction import Unsupported
 from conformance.worker.protocol.exchanges import OK, ApiRequest, Exchange
-from conformance.worker.protocol.plain_replies import REPLACEMENT
 from conformance.worker.protocol.verdicts import Blame, Cause
 
 _LONGEST_QUOTE, _BEFORE_A_DIFFERENCE = 300, 100
@@ -27,6 +27,14 @@ def breach(
         return Finding(problem, cause=cause, blame=Blame.STACK)
     found = Breach(request, expected, came, others)
     return Finding(problem, cause=cause, blame=Blame.STACK, breach=found)
+
+
+def all_of(first: Finding, *others: Finding) -> Finding:
+    """One finding that states each problem, and has the request of each."""
+    problem = " ".join(each.problem or "" for each in (first, *others))
+    shown = [each.breach for each in (first, *others) if each.breach]
+    found = replace(shown[0], further=tuple(shown[1:])) if shown else None
+    return replace(first, problem=problem, breach=found)
 
 
 def kept(request: ApiRequest) -> Finding:
@@ -74,15 +82,3 @@ def quoted(text: str, other: str = "") -> str:
         start = max(0, shared_length(text, other) - _BEFORE_A_DIFFERENCE)
     part = json.dumps(text[start : start + _LONGEST_QUOTE], ensure_ascii=False)
     return "..." * (start > 0) + part + "..." * (len(text) > start + _LONGEST_QUOTE)
-
-
-def lacks_unfinished_stop(text: str, due: str, exchange: Exchange) -> bool:
-    """Whether a stream lacks its end, where the budget cut it inside a possible stop string.
-
-    A stream must hold back such tokens, and the API does not say that they must follow the cut.
-    """
-    if not (exchange.request.is_streamed and exchange.finish_reason == "length"):
-        return False
-    stops = exchange.request.stop_strings
-    starts = tuple(stop[:length] for stop in stops for length in range(1, len(stop)))
-    return text != due and due.startswith(text) and due.rstrip(REPLACEMENT).endswith(starts)

@@ -3,13 +3,7 @@
 import json
 from functools import partial
 
-from conformance.oracle.exchanges import (
-    breach,
-    kept,
-    lacks_unfinished_stop,
-    quoted,
-    unanswered,
-)
+from conformance.oracle.exchanges import breach, kept, quoted, unanswered
 from conformance.oracle.foresight import UNFORESEEN, Doubt, Foreseen
 from conformance.oracle.trace import Finding
 from conformance.worker.protocol.exchanges import CHAT, Exchange
@@ -91,11 +85,21 @@ def judge_stop_strings(
         counts = range(count, count + 1) if count is not None else None
         due = _Due(plain.content, plain.finish_reason, counts)
         where = "although no stop string occurs"
+        is_short = stopped.content != due.text and due.text.startswith(stopped.content)
+        if stopped.request.is_streamed and is_short and ends_in_a_start_of(stops, due.text):
+            what = "the stream loses the text that it held back as the start of a stop string"
+            return Doubt.unless(False, due.breach(stopped, what))
     if any(stop in stopped.content for stop in stops):
         return due.breach(stopped, "the reply holds a stop string")
     if part := due.missed_by(stopped):
         return Doubt.unless(is_certain, due.breach(stopped, f"{where}, {part}"))
     return kept(stopped.request)
+
+
+def ends_in_a_start_of(stops: list[str], text: str) -> bool:
+    """Whether none of them occurs, and a stream must still hold back the end of the text."""
+    starts = tuple(stop[:length] for stop in stops for length in range(1, len(stop)))
+    return text.rstrip(REPLACEMENT).endswith(starts) and not any(stop in text for stop in stops)
 
 
 class _Due:
@@ -107,7 +111,7 @@ class _Due:
     def missed_by(self, exchange: Exchange) -> str | None:
         count = exchange.completion_tokens
         due, text = _comparable(self.text, exchange), _comparable(exchange.content, exchange)
-        if due != text and not lacks_unfinished_stop(exchange.content, self.text, exchange):
+        if due != text:
             return "the text is wrong"
         if exchange.finish_reason != self.finish_reason:
             return "`finish_reason` is wrong"

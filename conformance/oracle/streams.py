@@ -6,14 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from conformance.oracle.exchanges import (
-    breach,
-    kept,
-    lacks_unfinished_stop,
-    quoted,
-    shared_length,
-    unanswered,
-)
+from conformance.oracle.exchanges import breach, kept, quoted, shared_length, unanswered
 from conformance.oracle.foresight import UNFORESEEN, Doubt, Foreseen
 from conformance.oracle.trace import Finding
 from conformance.worker.protocol.exchanges import Exchange, ToolCall, Usage
@@ -32,8 +25,14 @@ def judge_stream(whole: Exchange, streamed: Exchange, foreseen: Foreseen = UNFOR
         or _other_text(whole, streamed, foreseen.shown_by(whole))
         or _other_calls(whole, streamed)
         or _other_ending(whole, streamed)
-        or kept(streamed.request)
+        or _kept_unless_empty(streamed)
     )
+
+
+def _kept_unless_empty(streamed: Exchange) -> Finding:
+    """Two empty replies are alike whatever the server does to a stream."""
+    is_empty = not (streamed.content or streamed.thoughts or streamed.tool_calls)
+    return Finding() if is_empty else kept(streamed.request)
 
 
 def _differs(exchange: Exchange, what: str, expected: str, came: str) -> Finding:
@@ -95,7 +94,7 @@ def _other_text(whole: Exchange, streamed: Exchange, foreseen: Foreseen) -> Find
     is_parsed = bool(whole.thoughts or whole.tool_calls)
     for part, name in (("thoughts", "thoughts differ"), ("content", "text differs")):
         due, text = (_comparable(getattr(e, part), is_parsed) for e in (whole, streamed))
-        if due == text or lacks_unfinished_stop(text, due, streamed):
+        if due == text:
             continue
         at = shared_length(due, text)
         is_garbled = text[at : at + 1] == REPLACEMENT and REPLACEMENT not in due

@@ -60,6 +60,7 @@ class Breach:
     expected: str
     came: str
     beside: tuple[ApiRequest, ...] = ()  # requests that must be in flight at the same time
+    further: tuple["Breach", ...] = ()  # of the other problems that the finding states
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,16 @@ class RequestToRepeat(BaseModel):
     curl: str
     expected: str
     came: str
+    further: list["RequestToRepeat"] = []  # for the other faults that the message names
 
     @property
     def parts(self) -> list[tuple[str, str]]:
         """Each part under its heading, in the order in which a reader needs them."""
         found = [(f"set {name} to", meaning) for name, meaning in self.variables.items()]
         found += [("start the server", self.start)] if self.start else []
-        return [*found, ("request", self.curl), ("expected", self.expected), ("came", self.came)]
+        for each in (self, *self.further):
+            found += [("request", each.curl), ("expected", each.expected), ("came", each.came)]
+        return found
 
     def indented(self, spaces: int) -> str:
         return "\n".join(f"{' ' * spaces}{heading}: {text}" for heading, text in self.parts)

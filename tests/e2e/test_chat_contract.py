@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.servers.mended import ListsABareStop, ReleasesHeldText, mended
 from benchmarks.servers.proxy import Fault, proxy
 from conformance.catalogue import CHECKS
 from conformance.execution.attempts import outcome_of
@@ -22,6 +23,7 @@ from conformance.oracle.tolerance import expected_from
 from conformance.references.service import Reference
 from conformance.worker.checks.plain_replies import true_plain_replies
 from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.worker.protocol.exchanges import CHAT
 from conformance.worker.reference.truth import control
 from conformance.worker.serving.loading import load_for_reference
 from conformance.worker.vendors.engines.http import Client
@@ -38,7 +40,9 @@ MODELS = {
     "invalid-text": (lambda: tiny_checkpoint(True), lambda: tiny_gguf("F16", True)),
     "reciter": (reciter_checkpoint, reciter_gguf),
 }
-BARE_STOP = "On /completions, the server ignores a `stop` that is a string and not a list."
+BARE_STOP = "sent to /completions with a `stop` that is no list, the reply holds a stop string."
+SCHEMA_KEYS = ("response_format", "json_schema")
+HELD_TEXT = "when the budget ends, the stream loses the text that it held back"
 
 
 def reference_of(folder):
@@ -51,10 +55,20 @@ def reference_of(folder):
     return Reference("", paths, truth)
 
 
+def without_chats(reference):
+    pairs = zip(reference.paths, reference.reply.replies, strict=True)
+    paths, replies = zip(*(pair for pair in pairs if pair[1].request.route != CHAT), strict=True)
+    return Reference("", list(paths), replace(reference.reply, replies=list(replies)))
+
+
 class ServedCell(Cell):
     def __init__(self, url, reference):
         self.state, self._client, self._reference = CheckState(), Client(url, None), reference
-        self.plan = SimpleNamespace(target=SimpleNamespace(declaration=STACKS["openai"]))
+        self.plan = SimpleNamespace(
+            target=SimpleNamespace(declaration=STACKS["openai"]),
+            prompts=[],
+            has_private_prompts=False,
+        )
         self.loaded = SimpleNamespace(log=str)
 
     def reference(self, kind):
@@ -71,17 +85,20 @@ def checked():
         @functools.cache
         def served(model):
             folder, file = (make() for make in MODELS[model])
-            return servers.enter_context(llama_server(file)), reference_of(folder)
+            bare = servers.enter_context(llama_server(file))
+            return bare, servers.enter_context(mended(bare)), reference_of(folder)
 
-        def run(check, fault=None, model="tiny", is_certain=True):
-            url, reference = served(model)
+        def run(check, fault=None, model="tiny", is_certain=True, is_mended=True, has_chats=True):
+            bare, url, reference = served(model)
+            if not has_chats:
+                reference = without_chats(reference)
             if not is_certain:  # as in a coarse cell, where any step may be a near-tie
                 flat = [
                     replace(p, trace=replace(p.trace, logits=p.trace.logits * 1e-9))
                     for p in reference.paths
                 ]
                 reference = replace(reference, paths=flat)
-            with proxy(url, fault) as between:
+            with proxy(url if is_mended else bare, fault) as between:
                 cell = ServedCell(between.url, reference)
                 outcome = outcome_of(cell, lambda: CHECKS[check].test(cell))
             return SimpleNamespace(
@@ -102,7 +119,28 @@ def test_a_healthy_server_is_green_within_the_budget_of_requests(checked, model)
     assert all(f"({case.requests} requests)" in case.message for case in cases)
     assert "also where a character spans tokens" in cases[1].message
     if model == "tiny":
-        assert {gap for case in cases for gap in case.gaps} <= {BARE_STOP}
+        assert [gap for case in cases for gap in case.gaps] == []
+
+
+@pytest.mark.parametrize(
+    ("mend", "faults"),
+    [
+        (None, [HELD_TEXT, BARE_STOP]),
+        (ListsABareStop(), [HELD_TEXT]),
+        (ReleasesHeldText(), [BARE_STOP]),
+    ],
+)
+def test_the_bare_llama_server_has_exactly_two_breaches(checked, mend, faults):
+    case = checked("stops", mend, is_mended=False)
+    assert (case.verdict, case.cause, case.blame) == ("fail", "stop-ignored", "stack")
+    assert [each for each in (HELD_TEXT, BARE_STOP) if each in case.message] == faults
+    assert case.message.count("On ") == len(faults)
+
+
+@pytest.mark.parametrize("name", ["only-ascii-stops", "ignores-the-newer-budget"])
+def test_those_two_hide_no_other_breach(checked, name):
+    fault, words = BREACHES["stops"][name]
+    assert words in checked("stops", fault, is_mended=False).message
 
 
 @pytest.mark.parametrize(("check", "name"), [(c, name) for c in BREACHES for name in BREACHES[c]])
@@ -192,6 +230,24 @@ def test_a_clean_refusal_is_not_supported(checked, check, field, status, verdict
 def test_a_servers_error_is_no_refusal(checked, model):
     case = checked("stops", refusing(500, "stop"), model)
     assert (case.verdict, case.cause) == ("fail", "server-error")
+
+
+@pytest.mark.parametrize("check", ["stops", "stream"])
+def test_replies_that_are_all_empty_are_no_evidence(checked, check):
+    case = checked(check, answering(lambda asked, reply: with_text(reply, "")))
+    assert (case.verdict, case.cause) == ("error", "no-evidence"), case.message
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        (None, "pass"),
+        (BREACHES["schema"]["in-a-fence"][0], "fail"),
+        (changing(lambda body: [body.pop(key, 0) for key in SCHEMA_KEYS]), "skip"),
+    ],
+)
+def test_without_a_chat_template_only_an_ignored_schema_is_a_skip(checked, fault, verdict):
+    assert checked("schema", fault, has_chats=False).verdict == verdict
 
 
 def test_replies_that_are_all_cut_are_no_evidence(checked):

@@ -13,8 +13,9 @@ KEY = "open-sesame"
 
 
 def check(folder, *arguments, model=None, key=""):
+    """OPENAI_API_KEY would open the server, but is meant for OpenAI and must not be sent."""
     command = [*COMMAND, "check", model or tiny_checkpoint(), *arguments, "--out", "out"]
-    done = execute(command, folder, {"SERVER_API_KEY": key})
+    done = execute(command, folder, {"SERVER_API_KEY": key, "OPENAI_API_KEY": KEY})
     return Finished(done.returncode, done.stdout, folder / "out")
 
 
@@ -24,12 +25,17 @@ def address():
         yield url.removeprefix("http://").removesuffix("/v1")
 
 
-def test_a_q4_file_gets_a_verdict_with_its_kl(tmp_path, address):
-    done = check(tmp_path, "--url", f"{address}/", "--api-key", KEY, "-m", "load or quality")
-    assert done.status == 0, done.output
+def test_a_q4_file_gets_a_verdict_with_its_kl_though_a_check_fails(tmp_path, address):
+    checks = "load or stops or quality"
+    done = check(tmp_path, "--url", f"{address}/", "--api-key", KEY, "-m", checks)
+    assert (done.status, [each[2] for each in done.not_passed()]) == (1, ["stops"]), done.output
+    found = done.case(check="stops")["reproduction"]  # of llama-server's own two breaches
+    lines = [each["curl"] for each in (found, *found["further"])]
+    assert len(set(lines)) == 2 and all(f"request: {line}" in done.output for line in lines)
     assert "The server's dtype is int4, according to tiny-Q4_0.gguf." in done.output
     assert done.case(check="quality")["kl"] > 0
-    assert "KL" in done.output.split("\n")[-2]
+    verdict = done.output.split("\n")[-2]
+    assert "fails stops in int4 (stop-ignored)" in verdict and "KL" in verdict
     record = done.header["targets"]["server"]
     assert record["options"] == {"url": f"http://{address}/v1", "api_key": "${SERVER_API_KEY}"}
     assert list(record["versions"]) == ["llama-server"]

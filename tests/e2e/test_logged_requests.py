@@ -10,7 +10,7 @@ from benchmarks.servers.proxy import proxy
 from conformance.quickstart.ticket import write_ticket
 from conformance.results.folder import read_run
 from conformance.shipped import FIXTURES
-from tests.support.llama import llama_server, needs_llama_server
+from tests.support.llama import llama_server, mended_llama_server, needs_llama_server
 from tests.support.log_faults import CANARY, LINE_OF, BreaksEachLine, QuotesTheRequest, lines
 from tests.support.reciting import reciter_checkpoint, reciter_gguf
 from tests.support.running import CHECKOUT, COMMAND, CPU, execute, run_matrix
@@ -64,7 +64,7 @@ def private(tmp_path_factory):
     command += ["tests.support.log_faults:BreaksEachLine", "--", "${LLAMA_SERVER}", "--verbose"]
     command += ["-m", str(reciter_gguf()), "--host", "127.0.0.1", "--port", "UPSTREAM_PORT"]
     command += ["--threads", "1"]
-    with llama_server(reciter_gguf()) as url:
+    with mended_llama_server(reciter_gguf()) as url:
         faulty = server("faulty", f"options.command = {json.dumps(command)}")
         return run_privately(folder, at("healthy", url) + faulty)
 
@@ -137,7 +137,7 @@ def test_torch_renders_the_tools_and_states_the_rest(tmp_path):
 @pytest.mark.slow
 def test_a_public_request_has_a_reproduction_and_a_refusal_is_a_gap(run, tmp_path):
     with (
-        llama_server(reciter_gguf()) as url,
+        mended_llama_server(reciter_gguf()) as url,
         proxy(url, BreaksEachLine()) as faulty,
         proxy(url, QuotesTheRequest(400)) as refusing,
     ):

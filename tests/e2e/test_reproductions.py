@@ -13,7 +13,7 @@ from benchmarks.servers.proxy import proxy
 from conformance.quickstart.ticket import write_ticket
 from conformance.results.folder import read_run
 from tests.support import breaches
-from tests.support.llama import llama_server, needs_llama_server, tiny_checkpoint, tiny_gguf
+from tests.support.llama import mended_llama_server, needs_llama_server, tiny_checkpoint, tiny_gguf
 from tests.support.running import CHECKOUT, COMMAND, execute, run_matrix
 from tests.support.servers import free_port, program, serving, wait_until
 
@@ -30,7 +30,7 @@ def finished(tmp_path_factory):
     command += ["--fault", FAULT, "--", "${LLAMA_SERVER}"]
     command += ["-m", str(tiny_gguf()), "--host", "127.0.0.1", "--port", "UPSTREAM_PORT", "-t", "1"]
     with (
-        llama_server(tiny_gguf(), "--api-key", KEY) as url,
+        mended_llama_server(tiny_gguf(), "--api-key", KEY) as url,
         proxy(url, breaches.GARBLES_STREAMS) as garbling,
     ):
         matrix = f"""
@@ -65,10 +65,10 @@ def test_only_the_broken_check_is_red(finished):
 
 def test_the_line_brings_what_the_case_says_came(finished):
     found = finished.case(target="running", check="stream")["reproduction"]
-    assert found["variables"].keys() == {"API_KEY"}
+    assert found["variables"].keys() == {"SERVER_API_KEY"}
     assert "\ufffd" in found["came"] and "\ufffd" not in found["expected"]
-    assert streamed_text(found["curl"], API_KEY=KEY) == json.loads(found["came"])
-    assert streamed_text(found["curl"], API_KEY="wrong") == ""
+    assert streamed_text(found["curl"], SERVER_API_KEY=KEY) == json.loads(found["came"])
+    assert streamed_text(found["curl"], SERVER_API_KEY="wrong") == ""
 
 
 def test_a_started_server_can_be_started_again(finished, tmp_path):

@@ -36,6 +36,12 @@ def test_healthy_f16_is_green(served):
     assert run.case(target="healthy", check="decode")["evidence"] == "logits"
 
 
+def test_stops_is_red_for_the_servers_own_two_breaches(served):
+    case = served[0].case(target="healthy", check="stops")
+    assert (case["cause"], case["message"].count("On ")) == ("stop-ignored", 2)
+    assert "it held back" in case["message"] and "`stop` that is no list" in case["message"]
+
+
 def test_a_rope_base_ten_percent_off_is_red_and_has_a_script(served):
     run, urls = served
     case = run.case(target="wrong-rope", check="decode")

@@ -92,13 +92,13 @@ def test_stop_strings(stop, text, count, certain, due):
     assert verdict(judge_stop_strings(WHOLE, stopped, replace(KNOWN, certain=certain))) == due
 
 
-@pytest.mark.parametrize(
-    ("stop", "reason", "due"),
-    [("ee!", "length", "green"), ("ee!", "stop", "doubt"), ("four", "length", "doubt")],
-)
-def test_only_a_budget_excuses_a_stream_that_loses_a_held_token(stop, reason, due):
+@pytest.mark.parametrize("reason", ["length", "stop"])
+@pytest.mark.parametrize(("stop", "words"), [("ee!", "it held back"), ("four", "text is wrong")])
+def test_a_stream_may_not_lose_a_held_token(stop, words, reason):
+    whole = reply(KNOWN.text(), reason)
     lacking = reply("One two鹦鹉", reason, stop=[stop], stream=True)
-    assert verdict(judge_stop_strings(reply(KNOWN.text(), reason), lacking)) == due
+    assert words in judge_stop_strings(whole, lacking).problem
+    assert "text differs" in judge_stream(whole, lacking).problem
 
 
 def test_stop_strings_lie_where_their_names_say():

@@ -9,7 +9,7 @@ import pytest
 
 from conformance.execution.cell.curl import Shell
 from conformance.matrix.read import read_matrix
-from conformance.oracle.exchanges import breach, unanswered
+from conformance.oracle.exchanges import all_of, breach, unanswered
 from conformance.oracle.trace import Breach
 from conformance.results.case import Case
 from conformance.results.secrets.records import publishable
@@ -54,7 +54,7 @@ def published(folder, keys, request, beside=()):
     file.write_text(f'{MINI}[targets.t]\ndevice = "cpu"\nstack = "openai"\n{keys}')
     matrix = read_matrix(file.name, folder, {})
     (plan,) = matrix.cells.values()
-    files = ModelFiles("/my models", artifact="/my models/a.gguf")
+    files = ModelFiles("/my models", "/words", artifact="/my models/a.gguf")
     found = Shell(plan.target, matrix.scrubber).repeating(Breach(request, "a", "b", beside), files)
     case = Case(**plan.id._asdict(), check="stops", verdict="fail", reproduction=found)
     return publishable(case, matrix.scrubber).reproduction
@@ -81,19 +81,19 @@ def test_each_secret_becomes_a_variable(tmp_path, url):
     body = {"content": "it's", "model": model}
     found = published(tmp_path, keys, ApiRequest("r", "/tokenize", body, is_above_v1=True))
     assert [each for each in ("g7Kq2", KEY, model, "***") if each in str(found)] == []
-    values = {"SERVER_URL": address, "API_KEY": KEY, "SERVER_MODEL": model}
+    values = {"SERVER_URL": address, "SERVER_API_KEY": KEY, "SERVER_MODEL": model}
     assert found.variables.keys() == values.keys()
     assert pasted(found.curl, **values) == ["/g7Kq2Zx9Lm4Rt8Vb1/tokenize", f"Bearer {KEY}", body]
 
 
 def test_a_started_server_has_its_command_without_its_secrets(tmp_path):
     command = ["serve", "-m", "{artifact}", "--port", "{port}", f"--api-key={KEY}"]
-    command += ["--hf-token", "9Zk3Qw7Xp2Lm5Rv8"]
+    command += ["--hf-token", "9Zk3Qw7Xp2Lm5Rv8", "--tokenizer", "{tokenizer}"]
     keys = f"options.command = {json.dumps(command)}\nenv.OMP_NUM_THREADS = '2'"
     found = published(tmp_path, keys, ApiRequest("r", CHAT, {}))
     assert found.start == (
         "OMP_NUM_THREADS=2 serve -m '/my models/a.gguf' --port 8080 "
-        '--api-key="$API_KEY" --hf-token "$WORD_8"'
+        '--api-key="$SERVER_API_KEY" --hf-token "$WORD_8" --tokenizer /words'
     )
     assert found.variables["WORD_8"] == "what follows `--hf-token` in `command`"
     assert "http://127.0.0.1:8080/v1/chat/completions" in found.curl
@@ -109,6 +109,16 @@ def test_a_private_prompt_has_no_reproduction():
     ]
     assert [each.breach for each in findings] == [None] * 4
     assert "hush" not in repr(findings)
+
+
+def test_a_private_fault_beside_a_public_one_is_named_and_not_shown():
+    private, public = ApiRequest("r", CHAT, {"x": "hush"}, private=True), ApiRequest("p", CHAT, {})
+    found = all_of(
+        breach(private, "it is wrong", Cause.STOP_IGNORED, "hush", "hush"),
+        breach(public, "it is late", Cause.STOP_IGNORED, "a", "b"),
+    )
+    assert "On r, it is wrong." in found.problem and "On p, it is late." in found.problem
+    assert found.breach == Breach(public, "a", "b")
 
 
 def test_requests_beside_it_are_sent_too_and_print_nothing(tmp_path, url):

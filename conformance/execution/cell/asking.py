@@ -25,6 +25,7 @@ _INVALID_TEXT = (
     "The model writes bytes that are not UTF-8, and the server answers 500 to some of its replies. "
     "Those were not judged."
 )
+Comparison = Callable[[Exchange, Exchange], Finding]
 
 
 class Script(NamedTuple):
@@ -118,16 +119,15 @@ class Asker:
 
     def judge(self, finding: Finding, *answers: Exchange) -> bool:
         """Ends the check if the finding has a problem. True if the answers were judged."""
-        if any(map(self._is_excused, answers)):
-            self.cell.leaves_gap(_INVALID_TEXT)
-            return False
+        finding = self._unless_excused(finding, *answers)
         self.cell.judge(finding, evidence=Evidence.TEXT)
         return finding.judged is not None
 
-    def compare(
-        self, judge: Callable[[Exchange, Exchange], Finding], plain: Exchange, varied: Exchange
-    ) -> bool:
-        """Judge two answers. Where a near-tie may have parted them, both are asked for again.
+    def compare(self, judge: Comparison, plain: Exchange, varied: Exchange) -> bool:
+        return self.judge(self.settled(judge, plain, varied))
+
+    def settled(self, judge: Comparison, plain: Exchange, varied: Exchange) -> Finding:
+        """On two answers. Where a near-tie may have parted them, both are asked for again.
 
         The order alternates, so that neither a prefix cache nor a second replica favours one.
         """
@@ -138,9 +138,15 @@ class Asker:
             if list(map(_gist, again)) != [_gist(plain), _gist(varied)]:
                 if isinstance(anew := judge(*again), Doubt):
                     self.cell.leaves_gap(_UNREPEATABLE)
-                    return False
-                return self.judge(anew, *again)
-        return self.judge(finding, plain, varied)
+                    return Finding()
+                return self._unless_excused(anew, *again)
+        return self._unless_excused(finding, plain, varied)
+
+    def _unless_excused(self, finding: Finding, *answers: Exchange) -> Finding:
+        if any(map(self._is_excused, answers)):
+            self.cell.leaves_gap(_INVALID_TEXT)
+            return Finding()
+        return finding
 
     def _is_excused(self, exchange: Exchange) -> bool:
         """The API does not say what becomes of such bytes. A steered reply has none."""

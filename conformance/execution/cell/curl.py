@@ -11,7 +11,14 @@ from conformance.results.reproduction import RequestToRepeat
 from conformance.results.secrets.scrubber import Scrubber
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.protocol.exchanges import ApiRequest
-from conformance.worker.protocol.server_command import LOOPBACK, filled_in, key_of, on_loopback
+from conformance.worker.protocol.server_command import (
+    KEY_VARIABLE,
+    LOOPBACK,
+    filled_in,
+    key_of,
+    on_loopback,
+    paths_of,
+)
 
 _PORT = "8080"
 _LONGEST_ARGUMENT = 30_000  # characters; Linux allows a program's argument 128 KiB
@@ -38,18 +45,17 @@ class Shell:
 
     def repeating(self, breach: Breach, files: ModelFiles) -> RequestToRepeat:
         start = self._start(files) if self._command else None
+        first, *further = map(self._request, (breach, *breach.further))
+        more = {"start": start, "variables": self._variables, "further": further}
+        return first.model_copy(update=more)
+
+    def _request(self, breach: Breach) -> RequestToRepeat:
         others = [f"{self._curl(each)} -o /dev/null &" for each in breach.beside]
         curl = " ".join([*others, self._curl(breach.request)])
-        return RequestToRepeat(
-            start=start,
-            variables=self._variables,
-            curl=curl,
-            expected=breach.expected,
-            came=breach.came,
-        )
+        return RequestToRepeat(curl=curl, expected=breach.expected, came=breach.came)
 
     def _start(self, files: ModelFiles) -> str:
-        values = {"artifact": files.artifact or "", "source": files.folder, "port": _PORT}
+        values = {**paths_of(files), "port": _PORT}
         words = [
             f"{name}={self._word(value, name, 'its value in `env`')}"
             for name, value in self._target.env.items()
@@ -98,7 +104,7 @@ class Shell:
         return f"""'{{"model": "'"{name}"'", '""" + shlex.quote(_legible(fields)[1:])
 
     def _api_key(self) -> str:
-        return self._variable("API_KEY", "the server's API key")
+        return self._variable(KEY_VARIABLE, "the server's API key")
 
     def _variable(self, name: str, meaning: str) -> str:
         self._variables[name] = self._scrubber.text(meaning)
