@@ -2,7 +2,9 @@
 
 import pytest
 
+from conformance import shipped
 from conformance.catalogue import Cost, Reproduction
+from conformance.execution.cell.asking import asking
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.inputs import CheckInputs
 from conformance.execution.cell.own_requests import OwnRequests, as_rendered
@@ -98,7 +100,11 @@ def _judge_own_requests(cell: Cell, inputs: CheckInputs) -> str:
 
 
 def _state_defaults(cell: Cell, request: ApiRequest) -> None:
-    if found := cell.ask(FindDefaults(request.having(max_tokens=STEPS))):
+    """A model can be so sure of one reply that no default changes it, so several are tried."""
+    questions = shipped.fixture("contract")["questions"].items()
+    requests = [request.having(max_tokens=STEPS)]
+    requests += [asking(name, question, STEPS) for name, question in questions]
+    if found := next(filter(None, (cell.ask(FindDefaults(each)) for each in requests)), None):
         settings = " and ".join(
             f"`{each.name}`" + (f" ({each.value:g}, says {each.source})" if each.source else "")
             for each in found

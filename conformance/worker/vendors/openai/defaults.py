@@ -17,7 +17,10 @@ from .identity import llama_property
 def changing_defaults(
     client: Client, api: Api, folder: str, request: ApiRequest
 ) -> list[DefaultSetting]:
-    """Leave out all neutral settings, and if the reply then changes, each one in turn."""
+    """Leave out all neutral settings, and if the reply then changes, each one in turn.
+
+    An error in place of the reply is a change too.
+    """
 
     def reply(*left_out: str) -> str | None:
         settings = {name: value for name, value in api.settings.items() if name not in left_out}
@@ -27,13 +30,13 @@ def changing_defaults(
     names = [name for name in api.settings if name != "temperature"]
     neutral = reply()
     # A reply that changes by itself, as at a near-tie, shows nothing.
-    if neutral is None or reply(*names) in (neutral, None) or reply() != neutral:
+    if neutral is None or reply(*names) == neutral or reply() != neutral:
         return []
     sources = {
         "the server": _reported(client),
         "the checkpoint's generation_config.json": _checkpoints(folder),
     }
-    return [_with_value(name, sources) for name in names if reply(name) not in (neutral, None)]
+    return [_with_value(name, sources) for name in names if reply(name) != neutral]
 
 
 def _with_value(name: str, sources: dict[str, Settings]) -> DefaultSetting:
