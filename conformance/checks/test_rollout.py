@@ -11,7 +11,7 @@ from conformance.execution.cell.free_replies import Writer
 from conformance.oracle.engine_sampling import judge_allowed
 from conformance.oracle.evidence import steps_judged
 from conformance.oracle.free_paths import LEAST_FAULTS, FreePath
-from conformance.oracle.rollout import clear_steps, judge_scores, judge_tokens, why_scores_lack
+from conformance.oracle.rollout import clear_steps, judge_scores, judge_tokens
 from conformance.worker.protocol.replies import EngineSampler, SamplerStage, Wanted
 from conformance.worker.protocol.verdicts import Evidence
 
@@ -49,8 +49,6 @@ def test_rollout(conformance_cell: Cell) -> None:
     findings += [judge_scores(scored, banned)] if scored else []
     findings += [replace(judge_allowed(sampled, writer.can), judged=None)]
     cell.judge(*findings, evidence=Evidence.LOGITS if scored else Evidence.TOKENS)
-    if gap := why_scores_lack(scored):
-        cell.leaves_gap(gap)
     if not sampled:
         cell.leaves_gap("The engine is not known to have top_k, so no request was sampled.")
     summary = _how_long(writer, written, sum(len(each.tokens) for each in replies))

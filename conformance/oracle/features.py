@@ -100,14 +100,3 @@ def chunks(activity: Activity, pattern: str) -> Sign:
         f"The engine's chunks have {size:,} tokens, so a prompt of {activity.longest_prefill:,} "
         f"took {count:,}." + f" At least {FEWEST_CHUNKS} are needed." * (count < FEWEST_CHUNKS),
     )
-
-
-def scores_lost_to_drafts(replies: list[FreeReply]) -> str | None:
-    """A gap, if replies with drafted tokens lack some of the scores that were asked for."""
-    shown = [reply.scores.ids[:, 0] >= 0 for reply in replies if reply.scores and reply.drafted]
-    if not (lost := sum(int((~each).sum()) for each in shown)):
-        return None
-    return (
-        f"Under speculation, the engine left out the top scores at {lost:,} of "
-        f"{sum(map(len, shown)):,} steps that asked for them. Only the tokens were judged there."
-    )

@@ -18,7 +18,7 @@ from conformance.oracle.tolerance import (
 from conformance.oracle.trace import Expected, Finding, Judged, worst
 from conformance.worker.protocol.decoding import Observed, Trace
 from conformance.worker.protocol.records import Floats
-from conformance.worker.protocol.replies import TopScores
+from conformance.worker.protocol.replies import FreeReply, TopScores
 from conformance.worker.protocol.verdicts import Evidence
 
 WINDOW = 32  # the steps for which the usual limits are made
@@ -48,16 +48,17 @@ def judge_scores(replies: list[FreePath], banned: list[int]) -> Finding:
     return replace(found, judged=None) if any(each.reply.drafted for each in replies) else found
 
 
-def why_scores_lack(replies: list[FreePath]) -> str | None:
-    """A gap, if more steps came without scores than split characters usually explain."""
-    firsts = [
-        token for each in replies if each.reply.scores for token in each.reply.scores.ids[:, 0]
-    ]
-    if (missing := firsts.count(-1)) <= _MOST_WITHOUT_SCORES * len(firsts):
+def why_scores_lack(replies: list[FreeReply]) -> str | None:
+    """A gap, if steps came without scores: under speculation, or more than split characters do."""
+    scored = [(reply.scores.ids[:, 0], reply.drafted) for reply in replies if reply.scores]
+    steps = sum(len(best) for best, _ in scored)
+    missing = sum(int((best < 0).sum()) for best, _ in scored)
+    in_drafts = any(drafted and (best < 0).any() for best, drafted in scored)
+    if not in_drafts and missing <= _MOST_WITHOUT_SCORES * steps:
         return None
     return (
-        f"The engine gave no scores at {missing:,} of the {len(firsts):,} steps for which they "
-        "were asked, so only the tokens were judged there."
+        f"{'Under speculation, the' if in_drafts else 'The'} engine left out the top scores at "
+        f"{missing:,} of {steps:,} steps that asked for them. Only the tokens were judged there."
     )
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 
-import numpy as np
 import pytest
 
 from conformance.dashboard.site import write_site
@@ -19,7 +18,7 @@ from conformance.oracle import features
 from conformance.oracle.features import Activity
 from conformance.results.case import CaseId
 from conformance.results.folder import read_run
-from conformance.worker.protocol.replies import FreeReply, TopScores, Wanted
+from conformance.worker.protocol.replies import FreeReply, Wanted
 from tests.support.run_folders import HOSTILE, case, write_run
 
 SHIPPED = ["prefix-cache", "chunked-prefill", "speculation", "preemption", "quantised-cache"]
@@ -207,12 +206,6 @@ def test_drafts_must_be_both_accepted_and_rejected(drafted, accepted, is_seen):
     assert features.drafts_in_replies(activity).is_seen is is_seen
     assert features.drafts_in_counters(activity, "d", "a").is_seen is is_seen
     assert not features.drafts_in_counters(activity, "d", "other").is_seen
-
-
-def test_scores_that_speculation_leaves_out_are_a_gap():
-    scores = TopScores(np.array([[7], [-1], [-1]]), np.zeros((3, 1)))
-    assert "2 of 3 steps" in features.scores_lost_to_drafts([FreeReply([7] * 3, scores, drafted=2)])
-    assert features.scores_lost_to_drafts([FreeReply([7] * 3, scores)]) is None
 
 
 def test_a_counter_must_rise():

@@ -65,11 +65,18 @@ def test_a_banned_token_need_not_be_chosen():
 
 def test_steps_with_no_scores_are_not_counted():
     (written,) = replies(count=1)
-    assert why_scores_lack([written]) is None
+    assert why_scores_lack([written.reply]) is None
     written.reply.scores.ids[:40], written.reply.scores.logprobs[:40] = -1, np.nan
     finding = judge_scores([written], [])
     assert (finding.problem, finding.judged.count) == (None, 216)
-    assert "no scores at 40 of the 256 steps" in why_scores_lack([written])
+    assert "scores at 40 of 256 steps" in why_scores_lack([written.reply])
+
+
+def test_under_speculation_one_step_with_no_scores_is_a_gap():
+    (written,) = replies(count=1)
+    written.reply.scores.ids[0] = -1
+    assert why_scores_lack([written.reply]) is None
+    assert "Under speculation" in why_scores_lack([replace(written.reply, drafted=2)])
 
 
 def test_fp32_needs_no_control():

@@ -7,8 +7,8 @@ from dataclasses import replace
 from conformance import shipped
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.given_replies import GivenReply, paths_along
-from conformance.oracle.features import scores_lost_to_drafts
 from conformance.oracle.free_paths import FreePath, why_too_short
+from conformance.oracle.rollout import why_scores_lack
 from conformance.oracle.trace import Finding
 from conformance.results.case import Stage
 from conformance.results.outcome import Outcome
@@ -58,7 +58,7 @@ class Writer:
         """All replies so far that hold a token, with the truth and the control along each."""
         given = [GivenReply(name, each.prompt, reply.tokens) for name, each, reply in self._written]
         paths = paths_along(self._cell, given) if given else []
-        if gap := scores_lost_to_drafts([reply for _, _, reply in self._written]):
+        if gap := why_scores_lack([reply for _, _, reply in self._written]):
             self._cell.leaves_gap(gap)
         if gap := why_too_short(sum(len(each.tokens) for each in given), self._due):
             self._cell.leaves_gap(gap)

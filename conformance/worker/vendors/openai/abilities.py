@@ -116,9 +116,10 @@ def abilities_of(api: Api, kind: EngineKind, tokenizer: Any) -> Abilities:
 
 def _dialect(api: Api, kind: EngineKind, ids: list[int]) -> Dialect:
     if kind is EngineKind.LLAMA_SERVER:
-        for parser in (NO_PARSER, {}):
-            with contextlib.suppress(RequestRejected, ServerError):  # a gateway may hide the route
-                return LlamaDialect(api, ids, parser)
+        with contextlib.suppress(RequestRejected, ServerError):  # a build may not take the parser
+            return LlamaDialect(api, ids, NO_PARSER)
+        with contextlib.suppress(RequestRejected):  # a gateway may hide the route
+            return LlamaDialect(api, ids, {})
     return Dialect(api, kind, set(_taken(api, OPTIONAL_FIELDS)))
 
 

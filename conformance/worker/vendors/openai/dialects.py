@@ -22,6 +22,8 @@ OPTIONAL_FIELDS: Settings = {
     "ignore_eos": True,
     "cache_salt": "salt",  # vLLM and SGLang
     "cache_prompt": False,  # llama.cpp
+    "top_k": -1,  # these two turn off cuts that a server of an unknown kind may make by default
+    "min_p": 0.0,
 }
 
 
