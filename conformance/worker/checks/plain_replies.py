@@ -8,7 +8,13 @@ from typing import Any
 
 from ..model.limits import max_positions
 from ..model.loaded import LoadedModel, as_list
-from ..model.tokenizing import chat_prompt, decode_ids, has_chat_template, text_after
+from ..model.tokenizing import (
+    chat_prompt,
+    decode_exactly,
+    decode_ids,
+    has_chat_template,
+    text_after,
+)
 from ..protocol.exchanges import CHAT, ApiRequest, Exchange, Send
 from ..protocol.frames import Inapplicable
 from ..protocol.handlers import handles_with_model
@@ -18,6 +24,7 @@ from ..reference.truth import Prompt, greedy_paths, why_no_plain_text
 
 _WORD = re.compile("[a-z]{2,}")
 _THOUGHTS = re.compile("think|channel|reasoning", re.IGNORECASE)
+_ENDED_THOUGHT = re.compile(r"([<\[]/(\w+:)?think[>\]]|<channel\|>)\s*\Z", re.IGNORECASE)
 _UNFINISHED = 3  # the most bytes that a character can have before its last
 
 
@@ -60,7 +67,16 @@ def true_plain_replies(
         split_characters="".join(each for each in characters if _spans_tokens(loaded, each)),
         writes_invalid_text=any(_is_invalid(tokenizer, path) for path in paths),
         may_think=bool(_THOUGHTS.search(str(getattr(tokenizer, "chat_template", "")))),
+        can_skip_thought=any(_skips_thought(tokenizer, each) for each in asked),
     )
+
+
+def _skips_thought(tokenizer: Any, request: ApiRequest) -> bool:
+    """An old transformers takes no variables, and needs none for the templates of its time."""
+    if request.route != CHAT or "enable_thinking" not in str(tokenizer.chat_template):
+        return False
+    prompt = chat_prompt(tokenizer, request.body["messages"], enable_thinking=False)
+    return bool(_ENDED_THOUGHT.search(decode_exactly(tokenizer, prompt)))
 
 
 def _reply(tokenizer: Any, request: ApiRequest, path: TruePath, ends: list[int]) -> PlainReply:

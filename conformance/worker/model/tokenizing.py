@@ -96,8 +96,9 @@ def chat_prompt(
     true_prompt: list[int] | None = None,
     has_image: bool = False,
     tools: list[dict[str, Any]] | None = None,
+    **more: Any,  # variables for the template
 ) -> list[int]:
-    more = {"tools": tools} if tools else {}  # an old transformers has no such argument
+    more.update({"tools": tools} if tools else {})  # an old transformers has no such argument
     if has_image or _needs_parts(tokenizer):
         messages = _in_parts(messages, has_image)
     with stopped_clock(tokenizer, true_prompt):

@@ -36,6 +36,7 @@ class PlainReplies(Truth):
     split_characters: str = ""  # those of the replies and the samples that span tokens
     writes_invalid_text: bool = False  # a reply holds bytes that are not UTF-8
     may_think: bool = False  # its chat template knows of thoughts
+    can_skip_thought: bool = False  # with `enable_thinking` off, the prompt ends the thought
 
 
 class TruePlainReplies(ModelRequest[PlainReplies]):
