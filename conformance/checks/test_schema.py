@@ -30,7 +30,7 @@ def test_schema(conformance_cell: Cell) -> None:
     cell, asker = conformance_cell, Asker(conformance_cell)
     (name, first), *others = _requests(asker).items()
     (answer,) = asker.send(first)
-    finding = judge_schema(answer, "schemas", asker.truth.may_think)
+    finding = judge_schema(answer, "schemas", _may_be_thought(asker, answer))
     if finding.problem and first.route != CHAT and _is_ignored(asker, answer):
         cell.does_not_apply(
             f"the model has no chat template, and the server ignores a schema on {COMPLETIONS}"
@@ -46,13 +46,19 @@ def test_schema(conformance_cell: Cell) -> None:
         pairs = list(islice(free, unconstrained))
         batch = asker.send(*bound, *(alone.request for alone, _ in pairs), together=True)
         for name, answer in zip(names, batch, strict=False):
-            finding = judge_schema(answer, f"the {name} schema", asker.truth.may_think)
+            finding = judge_schema(answer, f"the {name} schema", _may_be_thought(asker, answer))
             fitting += asker.judge(finding, answer)
             answers.append(answer)
         sent = [each.request for each in batch[:constrained]]
         for (alone, foreseen), answer in zip(pairs, batch[constrained:], strict=True):
             beside += asker.judge(judge_beside(alone, answer, foreseen, sent), answer)
     cell.passed(_conclude(asker, answers, fitting, beside) + own)
+
+
+def _may_be_thought(asker: Asker, answer: Exchange) -> bool:
+    """Where the prompt has ended the thought, only a tag can begin another."""
+    has_a_tag = answer.content.lstrip().startswith(("<", "["))
+    return asker.truth.may_think and (has_a_tag or not asker.truth.can_skip_thought)
 
 
 def _is_ignored(asker: Asker, answer: Exchange) -> bool:

@@ -29,7 +29,15 @@ from conformance.worker.serving.loading import load_for_reference
 from conformance.worker.vendors.engines.http import Client
 from conformance.worker.vendors.openai.exchanges import send
 from tests.support import breaches
-from tests.support.breaches import BREACHES, answering, changing, refusing, text_of, with_text
+from tests.support.breaches import (
+    BREACHES,
+    answering,
+    changing,
+    choice_of,
+    refusing,
+    text_of,
+    with_text,
+)
 from tests.support.llama import llama_server, needs_llama_server, tiny_checkpoint, tiny_gguf
 from tests.support.reciting import reciter_checkpoint, reciter_gguf
 
@@ -248,6 +256,14 @@ def test_replies_that_are_all_empty_are_no_evidence(checked, check):
 )
 def test_without_a_chat_template_only_an_ignored_schema_is_a_skip(checked, fault, verdict):
     assert checked("schema", fault, has_chats=False).verdict == verdict
+
+
+def test_a_long_reply_that_ignores_its_schema_is_not_taken_for_a_thought(checked):
+    def rambles(asked, reply):
+        if "response_format" in asked:
+            choice_of(with_text(reply, "Sure, here is"))["finish_reason"] = "length"
+
+    assert checked("schema", answering(rambles), "reciter").cause == "schema-violated"
 
 
 def test_replies_that_are_all_cut_are_no_evidence(checked):
