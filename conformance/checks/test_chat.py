@@ -4,11 +4,11 @@ import pytest
 
 from conformance import shipped
 from conformance.catalogue import Cost, Reproduction
-from conformance.execution.cell.asking import asking
 from conformance.execution.cell.cell import Cell
+from conformance.execution.cell.contract.asking import asking
+from conformance.execution.cell.contract.own_requests import OwnRequests, as_rendered
+from conformance.execution.cell.contract.served_prompts import is_served, judge_prompt
 from conformance.execution.cell.inputs import CheckInputs
-from conformance.execution.cell.own_requests import OwnRequests, as_rendered
-from conformance.execution.cell.served_prompts import is_served, judge_prompt
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.trace import Finding
 from conformance.references.chat_requests import shipped_requests

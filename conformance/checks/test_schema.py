@@ -8,12 +8,12 @@ from itertools import cycle, islice
 import pytest
 
 from conformance import shipped
-from conformance.execution.cell.asking import REFERENCE, Asker, asking
 from conformance.execution.cell.cell import Cell
-from conformance.execution.cell.own_requests import OwnRequests
-from conformance.execution.cell.validating import CANNOT_VALIDATE, can_validate
-from conformance.oracle.foresight import Foreseen
-from conformance.oracle.schemas import bound_to, judge_beside, judge_schema
+from conformance.execution.cell.contract.asking import REFERENCE, Asker, asking
+from conformance.execution.cell.contract.own_requests import OwnRequests
+from conformance.execution.cell.contract.validating import CANNOT_VALIDATE, can_validate
+from conformance.oracle.contract.foresight import Foreseen
+from conformance.oracle.contract.schemas import bound_to, judge_beside, judge_schema
 from conformance.oracle.trace import Finding, Judged
 from conformance.results.wording.phrases import counted
 from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange

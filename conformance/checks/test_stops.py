@@ -11,12 +11,18 @@ from typing import NamedTuple
 import pytest
 
 from conformance.catalogue import Cost
-from conformance.execution.cell.asking import REFERENCE, STEPS, Asker, Script, reference_request
 from conformance.execution.cell.cell import Cell
-from conformance.execution.cell.own_requests import OwnRequests
-from conformance.oracle.exchanges import all_of, unanswered, unsupported_in
-from conformance.oracle.foresight import UNFORESEEN, Foreseen
-from conformance.oracle.stops import (
+from conformance.execution.cell.contract.asking import (
+    REFERENCE,
+    STEPS,
+    Asker,
+    Script,
+    reference_request,
+)
+from conformance.execution.cell.contract.own_requests import OwnRequests
+from conformance.oracle.contract.exchanges import all_of, unanswered, unsupported_in
+from conformance.oracle.contract.foresight import UNFORESEEN, Foreseen
+from conformance.oracle.contract.stops import (
     BUDGETS_OF_TOKENS,
     STOP_STRINGS,
     ends_in_a_start_of,
@@ -24,7 +30,7 @@ from conformance.oracle.stops import (
     judge_ending,
     judge_stop_strings,
 )
-from conformance.oracle.streams import judge_stream
+from conformance.oracle.contract.streams import judge_stream
 from conformance.oracle.trace import Finding, Judged
 from conformance.results.wording.phrases import counted, some_of
 from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange

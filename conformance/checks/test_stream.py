@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 
-from conformance.execution.cell.asking import REFERENCE, Asker, Script
 from conformance.execution.cell.cell import Cell
-from conformance.execution.cell.own_requests import OwnRequests
-from conformance.oracle.exchanges import unanswered
-from conformance.oracle.foresight import UNFORESEEN
-from conformance.oracle.streams import judge_stream
+from conformance.execution.cell.contract.asking import REFERENCE, Asker, Script
+from conformance.execution.cell.contract.own_requests import OwnRequests
+from conformance.oracle.contract.exchanges import unanswered
+from conformance.oracle.contract.foresight import UNFORESEEN
+from conformance.oracle.contract.streams import judge_stream
 from conformance.results.wording.phrases import counted
 from conformance.worker.protocol.exchanges import Exchange
 

@@ -8,11 +8,19 @@ from functools import partial
 import pytest
 
 from conformance.execution.cell.cell import Cell, no_reference
-from conformance.execution.cell.own_requests import TEMPLATE_REFUSES, OwnRequests, as_rendered
-from conformance.execution.cell.served_calls import certain_reply, judge_reply, true_replies
-from conformance.execution.cell.served_prompts import is_served, judge_prompt
+from conformance.execution.cell.contract.own_requests import (
+    TEMPLATE_REFUSES,
+    OwnRequests,
+    as_rendered,
+)
+from conformance.execution.cell.contract.served_calls import (
+    certain_reply,
+    judge_reply,
+    true_replies,
+)
+from conformance.execution.cell.contract.served_prompts import is_served, judge_prompt
 from conformance.matrix.request_keys import why_no_schema
-from conformance.oracle.rendering import judge_rendering
+from conformance.oracle.contract.rendering import judge_rendering
 from conformance.oracle.trace import Expected, Finding
 from conformance.references.baselines import CHECKPOINT, Baseline
 from conformance.references.chat_requests import shipped_requests

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from conformance.execution.cell.cell import Cell, CheckState
+from conformance.oracle.contract.exchanges import unsupported_in
 from conformance.oracle.evidence import steps_judged, why_partial, why_undecided
-from conformance.oracle.exchanges import unsupported_in
 from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.results.wording.phrases import counted, some_of

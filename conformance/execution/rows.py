@@ -3,11 +3,11 @@
 from conformance.diagnosis.rules import advice_for
 from conformance.execution.attempts import TriedCheck, decide
 from conformance.execution.cell.cell import Cell
-from conformance.execution.cell.curl import request_to_repeat
+from conformance.execution.cell.contract.curl import request_to_repeat
 from conformance.execution.record.known import held_to_known
 from conformance.execution.record.privacy import without_private_text
+from conformance.oracle.contract.exchanges import unsupported_in
 from conformance.oracle.evidence import steps_judged
-from conformance.oracle.exchanges import unsupported_in
 from conformance.results.case import Attempt, Case
 from conformance.results.folder import now
 from conformance.results.secrets.records import publishable

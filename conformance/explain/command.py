@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from conformance.catalogue import reproduction_of
 from conformance.execution.case_runner import CaseRunner
-from conformance.execution.cell.curl import request_to_repeat
+from conformance.execution.cell.contract.curl import request_to_repeat
 from conformance.execution.record.events import EventForwarder, RunEvents
 from conformance.execution.record.shared_state import SharedRunState
 from conformance.explain.investigation import Investigation, investigate

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from conformance.oracle.exchanges import quoted
+from conformance.oracle.contract.exchanges import quoted
 from conformance.oracle.trace import Breach, Finding, Judged
 from conformance.worker.protocol.exchanges import ApiRequest
 from conformance.worker.protocol.records import Messages

@@ -15,10 +15,10 @@ from benchmarks.servers.mended import ListsABareStop, ReleasesHeldText, mended
 from benchmarks.servers.proxy import Fault, proxy
 from conformance.catalogue import CHECKS
 from conformance.execution.attempts import outcome_of
-from conformance.execution.cell.asking import reference_request
 from conformance.execution.cell.cell import Cell, CheckState
+from conformance.execution.cell.contract.asking import reference_request
 from conformance.matrix.stacks import STACKS
-from conformance.oracle.exchanges import unsupported_in
+from conformance.oracle.contract.exchanges import unsupported_in
 from conformance.oracle.tolerance import expected_from
 from conformance.references.service import Reference
 from conformance.worker.checks.plain_replies import true_plain_replies

@@ -9,10 +9,10 @@ from jsonschema import Draft202012Validator
 from conformance import shipped
 from conformance.checks.test_schema import BATCHES
 from conformance.checks.test_stops import stop_strings_in
-from conformance.oracle.foresight import Doubt, Foreseen, foreseen_from
-from conformance.oracle.schemas import bound_to, judge_beside, judge_schema
-from conformance.oracle.stops import judge_budget, judge_ending, judge_stop_strings
-from conformance.oracle.streams import judge_stream
+from conformance.oracle.contract.foresight import Doubt, Foreseen, foreseen_from
+from conformance.oracle.contract.schemas import bound_to, judge_beside, judge_schema
+from conformance.oracle.contract.stops import judge_budget, judge_ending, judge_stop_strings
+from conformance.oracle.contract.streams import judge_stream
 from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange, Usage
 from conformance.worker.protocol.plain_replies import PlainReply
 from conformance.worker.vendors.openai.exchanges import joined

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from conformance.execution.cell.curl import Shell
+from conformance.execution.cell.contract.curl import Shell
 from conformance.matrix.read import read_matrix
-from conformance.oracle.exchanges import all_of, breach, unanswered
+from conformance.oracle.contract.exchanges import all_of, breach, unanswered
 from conformance.oracle.trace import Breach
 from conformance.results.case import Case
 from conformance.results.secrets.records import publishable

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from conformance.oracle.calls import fits_schemas, has_near_tie, judge_parsed
+from conformance.oracle.contract.calls import fits_schemas, has_near_tie, judge_parsed
 from conformance.oracle.trace import Expected
 from conformance.worker.protocol.decoding import Trace
 from conformance.worker.protocol.exchanges import CHAT, ApiRequest, Exchange, ToolCall

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from conformance import shipped
-from conformance.oracle.rendering import is_exact, judge_served_prompt
+from conformance.oracle.contract.rendering import is_exact, judge_served_prompt
 from conformance.oracle.tokenizer import judge_spelling
 from conformance.worker.protocol.exchanges import CHAT, ApiRequest, Exchange, Usage
 from conformance.worker.protocol.templates import ChatPrompt, Rendered, ShownPrompt

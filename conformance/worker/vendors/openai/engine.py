@@ -39,13 +39,13 @@ from . import exchanges
 from .abilities import abilities_of, kind_of, neutral_api
 from .alignment import aligned
 from .api import Api, OllamaApi, Reply, prompt_mismatch
-from .chat_turns import ChatTurns, with_gap
-from .defaults import changing_defaults
+from .chat.chat_turns import ChatTurns, with_gap
+from .chat.defaults import changing_defaults
+from .chat.text_routes import TextRoutes
 from .dialects import LlamaDialect
 from .identity import context_of, entry_of, listed_models, llama_property
 from .passages import score_passage
 from .served_file import named_file
-from .text_routes import TextRoutes
 
 _CANCELLED_STEPS = 256
 _MOST_IN_FLIGHT = 64

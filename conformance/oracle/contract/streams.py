@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from conformance.oracle.exchanges import breach, kept, quoted, shared_length, unanswered
-from conformance.oracle.foresight import UNFORESEEN, Doubt, Foreseen
+from conformance.oracle.contract.exchanges import breach, kept, quoted, shared_length, unanswered
+from conformance.oracle.contract.foresight import UNFORESEEN, Doubt, Foreseen
 from conformance.oracle.trace import Finding
 from conformance.worker.protocol.exchanges import Exchange, ToolCall, Usage
 from conformance.worker.protocol.plain_replies import REPLACEMENT

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from conformance.oracle.exchanges import breach, kept, quoted
+from conformance.oracle.contract.exchanges import breach, kept, quoted
 from conformance.oracle.tokenizer import first_difference, with_its_spaces
 from conformance.oracle.trace import Finding, Judged
 from conformance.worker.protocol.templates import ChatPrompt, Rendered, ShownPrompt

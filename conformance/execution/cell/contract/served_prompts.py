@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from conformance.execution.cell.cell import Cell
-from conformance.oracle.exchanges import breach, unanswered
+from conformance.oracle.contract.exchanges import breach, unanswered
+from conformance.oracle.contract.rendering import counted_tokens, is_exact, judge_served_prompt
 from conformance.oracle.forced import judge_forced
-from conformance.oracle.rendering import counted_tokens, is_exact, judge_served_prompt
 from conformance.oracle.trace import Expected
 from conformance.results.case import Verdict
 from conformance.results.outcome import Outcome

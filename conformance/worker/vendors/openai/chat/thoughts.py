@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from .api import Reply
+from ..api import Reply
 
 _THOUGHT_TAG = re.compile(r"[<\[]/?(\w+:)?think[>\]]|<\|channel\|?>", re.IGNORECASE)
 _CLOSING_TAG = re.compile(r"[<\[]/(?:\w+:)?think[>\]]|<channel\|>|final<\|message\|>", re.I)

@@ -1,16 +1,16 @@
 """Hold what a server's parsers make of the reply to one chat request against the reference."""
 
 from conformance.execution.cell.cell import Cell
-from conformance.execution.cell.served_prompts import require_right_numbers
-from conformance.execution.cell.validating import CANNOT_VALIDATE, can_validate
-from conformance.oracle.calls import (
+from conformance.execution.cell.contract.served_prompts import require_right_numbers
+from conformance.execution.cell.contract.validating import CANNOT_VALIDATE, can_validate
+from conformance.oracle.contract.calls import (
     fits_schemas,
     has_near_tie,
     judge_parsed,
     leaves_thoughts_in,
     schemas_of,
 )
-from conformance.oracle.exchanges import unanswered
+from conformance.oracle.contract.exchanges import unanswered
 from conformance.oracle.trace import Expected
 from conformance.references.questions import Question
 from conformance.references.service import Reference

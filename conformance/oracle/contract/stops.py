@@ -3,8 +3,8 @@
 import json
 from functools import partial
 
-from conformance.oracle.exchanges import breach, kept, quoted, unanswered
-from conformance.oracle.foresight import UNFORESEEN, Doubt, Foreseen
+from conformance.oracle.contract.exchanges import breach, kept, quoted, unanswered
+from conformance.oracle.contract.foresight import UNFORESEEN, Doubt, Foreseen
 from conformance.oracle.trace import Finding
 from conformance.worker.protocol.exchanges import CHAT, Exchange
 from conformance.worker.protocol.plain_replies import REPLACEMENT

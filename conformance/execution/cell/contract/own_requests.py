@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from conformance.execution.cell.asking import Asker
 from conformance.execution.cell.cell import Cell
-from conformance.oracle.exchanges import unanswered
+from conformance.execution.cell.contract.asking import Asker
+from conformance.oracle.contract.exchanges import unanswered
 from conformance.results.wording.phrases import counted, some_of
 from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange
 from conformance.worker.protocol.templates import Render

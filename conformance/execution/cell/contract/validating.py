@@ -10,7 +10,7 @@ import subprocess
 import sys
 from typing import Any
 
-from conformance.oracle.validation import best_error
+from conformance.oracle.contract.validation import best_error
 
 SECONDS = 10
 CANNOT_VALIDATE = (

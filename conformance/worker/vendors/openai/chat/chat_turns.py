@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Callable
 
-from ...checks.templates import takes_a_date
-from ...model.tokenizing import reads_the_clock, text_after
-from ...protocol.decoding import ForcedPath, Observed
-from ...protocol.records import Messages
-from ...protocol.replies import EngineKind
-from ..engines.base import Engine
-from ..engines.http import RequestRejected
+from ....checks.templates import takes_a_date
+from ....model.tokenizing import reads_the_clock, text_after
+from ....protocol.decoding import ForcedPath, Observed
+from ....protocol.records import Messages
+from ....protocol.replies import EngineKind
+from ...engines.base import Engine
+from ...engines.http import RequestRejected
+from ..api import Api, Reply, prompt_mismatch
 from . import thoughts
-from .api import Api, Reply, prompt_mismatch
 
 _NO_CHAT_ROUTE = "The server has no chat route, so each turn was judged as a plain completion."
 _DATED = "The chat template holds today's date, so each turn was judged as a plain completion."

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from conformance.oracle.exchanges import breach, kept, quoted, shared_length, unanswered
-from conformance.oracle.foresight import Foreseen
+from conformance.oracle.contract.exchanges import breach, kept, quoted, shared_length, unanswered
+from conformance.oracle.contract.foresight import Foreseen
+from conformance.oracle.contract.validation import best_error
 from conformance.oracle.trace import Finding
-from conformance.oracle.validation import best_error
 from conformance.worker.protocol.exchanges import CHAT, ApiRequest, Exchange
 from conformance.worker.protocol.plain_replies import REPLACEMENT
 from conformance.worker.protocol.verdicts import Cause

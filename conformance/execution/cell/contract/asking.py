@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from conformance import shipped
 from conformance.execution.cell.cell import Cell
-from conformance.oracle.foresight import Doubt, Foreseen, foreseen_from
-from conformance.oracle.schemas import bound_to
+from conformance.oracle.contract.foresight import Doubt, Foreseen, foreseen_from
+from conformance.oracle.contract.schemas import bound_to
 from conformance.oracle.trace import Expected, Finding
 from conformance.worker.protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange, Send
 from conformance.worker.protocol.plain_replies import PlainReplies, TruePlainReplies

@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ...checks.spelling import true_spelling
-from ...model.tokenizing import decode_exactly
-from ...protocol.decoding import ForcedPath
-from ...protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange
-from ...protocol.frames import Refusal
-from ...protocol.records import Settings
-from ...protocol.templates import ChatPrompt, ScoredChat, ShownPrompt
-from ...protocol.tokenizer import Spelling
-from ..engines.base import Engine
-from ..engines.http import Client, RequestRejected, ServerError, unusable
-from ..engines.logprobs import scores_along
-from ..engines.tops import tops_of
-from . import exchanges
-from .api import Api, OllamaApi
+from ....checks.spelling import true_spelling
+from ....model.tokenizing import decode_exactly
+from ....protocol.decoding import ForcedPath
+from ....protocol.exchanges import CHAT, COMPLETIONS, ApiRequest, Exchange
+from ....protocol.frames import Refusal
+from ....protocol.records import Settings
+from ....protocol.templates import ChatPrompt, ScoredChat, ShownPrompt
+from ....protocol.tokenizer import Spelling
+from ...engines.base import Engine
+from ...engines.http import Client, RequestRejected, ServerError, unusable
+from ...engines.logprobs import scores_along
+from ...engines.tops import tops_of
+from .. import exchanges
+from ..api import Api, OllamaApi
 
 _RENDERED_FIELDS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")
 _CHAT_LOGPROBS = 20  # the most that OpenAI's API allows

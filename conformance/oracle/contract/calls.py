@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from conformance.oracle.choices import Choices
-from conformance.oracle.exchanges import breach, kept, quoted
+from conformance.oracle.contract.exchanges import breach, kept, quoted
+from conformance.oracle.contract.validation import best_error
 from conformance.oracle.tokenizer import with_its_spaces
 from conformance.oracle.trace import Expected, Finding
-from conformance.oracle.validation import best_error
 from conformance.worker.protocol.exchanges import Exchange, ToolCall
 from conformance.worker.protocol.records import Settings
 from conformance.worker.protocol.templates import WrittenCall, WrittenReply

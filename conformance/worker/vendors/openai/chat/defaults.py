@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from ...protocol.exchanges import ApiRequest
-from ...protocol.records import Settings
-from ...protocol.templates import DefaultSetting
-from ..engines.http import Client
-from . import exchanges
-from .api import Api
-from .identity import llama_property
+from ....protocol.exchanges import ApiRequest
+from ....protocol.records import Settings
+from ....protocol.templates import DefaultSetting
+from ...engines.http import Client
+from .. import exchanges
+from ..api import Api
+from ..identity import llama_property
 
 
 def changing_defaults(

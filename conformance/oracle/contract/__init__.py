@@ -1,0 +1,1 @@
+"""Judge a server's answers by the chat contract."""

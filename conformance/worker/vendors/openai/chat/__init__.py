@@ -1,0 +1,1 @@
+"""Read a server's chat route: its prompts, its defaults, its turns and their thoughts."""
