@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from conformance.execution.cell import validating
+from conformance.execution.cell.contract import validating
 from conformance.matrix.layers import MatrixError
 from conformance.references.questions import own_question
 from tests.unit.test_prompt_files import ASKED, TOOLS, parts, read
