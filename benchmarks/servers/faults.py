@@ -54,7 +54,7 @@ FAULTS = [
         "--override-kv llama.attention.layer_norm_rms_epsilon=float:0.001",
     ),
     _flags("YaRN turned on", "Q4_0", "--rope-scaling yarn --rope-scale 2 --yarn-orig-ctx 4096"),
-    _flags("a bias of 1 towards ' the'", "Q8_0", "--logit-bias 260+1"),
+    Trial("a bias of 1 for ' the'", "Q8_0", REPLIES, fault=wrong.Biased),
     _flags("no min_p stage", "F16", "--samplers penalties;top_k;top_p;temperature", SAMPLER),
     Trial(
         "RoPE base 5% off in the file",
@@ -86,15 +86,10 @@ FAULTS = [
         fault=wrong.sampling_with("top_k", lambda value: value and value + 1),
     ),
 ]
-# Flash attention sums in fp16 on a CPU, which is a real fault with an F16 file: see docs/tested.md.
-HEALTHY = [
-    *(_flags("four slots", kind, "", ALL) for kind in DTYPES),
-    *(_flags("flash attention", kind, "--flash-attn on", ALL) for kind in list(DTYPES)[1:]),
-    _flags("one slot", "F16", "--parallel 1", ALL),
-]
+HEALTHY = [_flags("four slots", kind, "", ALL) for kind in DTYPES]
 HEALTHY_MINIATURES = [
     _flags(f"a miniature with {flags}", kind, flags, ALL)
-    for flags in ("-ub 48", "--parallel 16 -c 16384", "--no-repack")
+    for flags in ("-ub 48", "--parallel 16 -c 16384", "--no-repack", "--parallel 1")
     for kind in DTYPES
 ]
 

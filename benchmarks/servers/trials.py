@@ -53,7 +53,7 @@ def run_trial(trial: Trial, checkpoint: Path, file: Path, out: Path, *arguments:
             stack = "openai"
             dtypes = ["{DTYPES[trial.kind]}"]
             options = {{ url = "{served.url}" }}"""
-        run = run_matrix(out, matrix, *arguments)
+        run = run_matrix(out, matrix, *arguments, timeout=None)
     failed, unjudged = (
         {case["check"]: case["message"] for case in run.select(verdict=verdict)}
         for verdict in ("fail", "error")

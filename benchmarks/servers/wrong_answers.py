@@ -96,6 +96,12 @@ class WrongRowInLongPrompts(Fault):
             prompt[-48:-32] = prompt[16:32]
 
 
+class Biased(Fault):
+    def request(self, call):
+        if call.path == "/completion":
+            call.body.setdefault("logit_bias", {"260": 1.0})
+
+
 def sampling_with(name, change):
     class Changed(Fault):
         def request(self, call):

@@ -38,15 +38,23 @@ Trial = Callable[[], WorkerError | None]  # runs the same model with stock trans
 
 
 def diagnose(
-    error: WorkerError, stage: Stage, verdict: Verdict, device: str = "", trial: Trial | None = None
+    error: WorkerError,
+    stage: Stage,
+    verdict: Verdict,
+    device: str = "",
+    trial: Trial | None = None,
+    is_private: bool = True,
 ) -> Outcome:
-    """`verdict` applies unless the input was refused, which leaves the case undecided."""
+    """`verdict` applies unless the input was refused, which leaves the case undecided.
+
+    `is_private` says that a server's log may quote a private prompt, once the server has started.
+    """
     if isinstance(error, WorkerRefused) and error.is_inapplicable:
         return Outcome.does_not_apply(stage, error.message)
     if isinstance(error, WorkerRefused):
         return Outcome(Verdict.ERROR, stage, error.message, error.cause, error.blame)
     if isinstance(error, ServerDied):
-        return _diagnose_server(error, stage, verdict, device)
+        return _diagnose_server(error, stage, verdict, device, is_private)
     frames = frames_in(error.log)
     if isinstance(error, WorkerDied):
         return _diagnose_death(error, stage, verdict, frames)
@@ -103,7 +111,9 @@ def _diagnose_death(
     )
 
 
-def _diagnose_server(death: ServerDied, stage: Stage, verdict: Verdict, device: str) -> Outcome:
+def _diagnose_server(
+    death: ServerDied, stage: Stage, verdict: Verdict, device: str, is_private: bool
+) -> Outcome:
     log = server_logs.plain(death.log)
     lines = server_logs.telling_lines(log) if death.cause is Cause.CRASH else []
     rules = (
@@ -112,7 +122,7 @@ def _diagnose_server(death: ServerDied, stage: Stage, verdict: Verdict, device: 
     )
     line, rule = next((pair for pair in zip(lines, rules, strict=True) if pair[1]), ("", None))
     message = f"{death.message} while {_DOING[stage]}."
-    if lines and stage is Stage.LOAD:  # later, the log may quote a private prompt
+    if lines and (stage is Stage.LOAD or not is_private):
         message += f" Its log says: {line or lines[0]}"
     blame = (rule and rule.blame) or (Blame.UNKNOWN if stage is Stage.LOAD else Blame.STACK)
     cause, advice = (

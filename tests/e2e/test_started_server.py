@@ -94,7 +94,7 @@ def test_a_death_in_a_check_is_diagnosed_from_the_log(finished):
     case = finished.case(target="aborts", check="long")
     assert (case["verdict"], case["cause"]) == ("fail", "out-of-memory")
     assert "The server was killed by SIGABRT while generating" in case["message"]
-    assert "CUDA error: out of memory" in case["log"]
+    assert "CUDA error: out of memory" in case["message"]
 
 
 def test_a_failed_start_says_why(finished):

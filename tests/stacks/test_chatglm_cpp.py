@@ -12,6 +12,7 @@ from tests.support.glm_model.modeling_glm import ChatGLMConfig, ChatGLMModel
 from tests.support.running import COMMAND, SUPPORT, execute, run_matrix
 from tests.support.stack_questions import target
 
+CHECKS = ["load", "placement", "tokenizer", "decode", "generate", "chat", "long", "repeat"]
 MODEL = "[models.{name}]\nsource = '{folder}'\ntrust_remote_code = true\n{keys}\n"
 
 
@@ -52,7 +53,8 @@ def converted(tmp_path_factory):
         "other-rope": (write_model(folder / "other", rope_ratio=50), 'dtypes = ["fp16"]'),
         "exported": (healthy, 'artifact = "q8.bin"\ndtypes = ["int8", "int4"]'),
     }
-    matrix = "lengths = [512]\n" + target("cpp", "chatglm-cpp", ["fp16", "int8", "int4"])
+    matrix = f"lengths = [512]\nchecks = {[*CHECKS, 'quality']}\n"
+    matrix += target("cpp", "chatglm-cpp", ["fp16", "int8", "int4"])
     for name, (source, keys) in models.items():
         matrix += MODEL.format(name=name, folder=source, keys=keys)
     return run_matrix(folder, matrix)
@@ -63,7 +65,7 @@ def converted(tmp_path_factory):
     [("healthy", "fp16"), ("healthy", "int8"), ("healthy", "int4"), ("exported", "int8")],
 )
 def test_a_healthy_cell_passes_on_tokens(converted, model, dtype):
-    for check in ("load", "placement", "decode", "generate", "chat", "long", "repeat"):
+    for check in CHECKS:
         assert converted.not_passed(model=model, dtype=dtype, check=check) == []
     assert converted.case(model=model, dtype=dtype, check="decode")["evidence"] == "tokens"
 
@@ -83,3 +85,9 @@ def test_a_wrong_constant_is_red_and_has_a_script(converted):
     assert converted.case(model="other-rope", check="decode")["cause"] == "mismatch"
     command = [*COMMAND, "explain", converted.folder, "other-rope", "cpp", "fp16"]
     assert "It shows the fault" in execute(command, converted.folder).stdout
+
+
+def test_free_replies_are_right(run, tmp_path):
+    matrix = 'checks = ["rollout", "sample"]\n' + target("cpp", "chatglm-cpp", ["int8"])
+    matrix += MODEL.format(name="healthy", folder=write_model(tmp_path / "healthy"), keys="")
+    assert run(matrix).not_passed() == []

@@ -79,8 +79,8 @@ def execute(command, folder, env=None, timeout=900):
     )
 
 
-def run_matrix(folder, matrix, *arguments, env=None):
+def run_matrix(folder, matrix, *arguments, env=None, timeout=900):
     (folder / "matrix.toml").write_text(matrix, encoding="utf-8")
     out = folder / f"run-{uuid.uuid4().hex[:8]}"
-    done = execute([*COMMAND, "run", "matrix.toml", "--out", out, *arguments], folder, env)
+    done = execute([*COMMAND, "run", "matrix.toml", "--out", out, *arguments], folder, env, timeout)
     return Finished(done.returncode, done.stdout, out)

@@ -194,4 +194,5 @@ class LoadedCell:
     def _outcome(self, error: WorkerError, stage: Stage, trial: Trial | None) -> Outcome:
         if isinstance(error, RanksDisagreed):
             return Outcome(Verdict.FAIL, stage, f"{error}.", Cause.MISMATCH, Blame.STACK)
-        return diagnose(error, stage, Verdict.FAIL, self._plan.target.kind, trial)
+        kind, is_private = self._plan.target.kind, self._plan.has_private_prompts
+        return diagnose(error, stage, Verdict.FAIL, kind, trial, is_private)

@@ -27,6 +27,9 @@ class ChatGLMTokenizer(PreTrainedTokenizer):
     def _convert_token_to_id(self, token):
         return self.pieces.piece_to_id(token)
 
+    def _convert_id_to_token(self, index):
+        return self.pieces.id_to_piece(index) if index < len(self.pieces) else ""
+
     def _decode(self, token_ids, **_):
         return self.pieces.decode([token for token in token_ids if token < len(self.pieces)])
 
