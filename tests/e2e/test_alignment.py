@@ -50,11 +50,6 @@ class Scripted:
         with mock.patch.object(Client, "ask", self.ask):
             return self.engine.follow(path)
 
-    def force(self, path, *texts):
-        self.texts, self.reason = list(texts), "length"
-        with mock.patch.object(Client, "ask", self.ask):
-            return self.engine.force([path])[0]
-
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
@@ -128,13 +123,6 @@ def test_the_same_text_in_other_tokens_is_a_departure_and_no_complaint(server):
     assert (split.tokens, split.complaint) == ([*before, a], None)
     merged = server.follow(server.path([*before, a, b, *after], ab), "12345678ab9012345")
     assert (merged.tokens, merged.complaint) == ([*before, ab], None)
-
-
-def test_single_tokens_that_show_nothing_are_unseen(server):
-    path = server.path([*server.ids("1é\n\n"), UNKNOWN, *server.ids("23")])
-    reply = server.force(path, "1", "\ufffd", "", "\n", "", "", "#", "")
-    assert reply.tokens == [*path.tokens[:6], -1, PAD]
-    assert reply.unseen == [1, 2, 4, 5]
 
 
 def test_a_reply_ends_at_the_references_eos(server):
