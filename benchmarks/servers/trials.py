@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -53,7 +54,7 @@ def run_trial(trial: Trial, checkpoint: Path, file: Path, out: Path, *arguments:
             stack = "openai"
             dtypes = ["{DTYPES[trial.kind]}"]
             options = {{ url = "{served.url}" }}"""
-        run = run_matrix(out, matrix, *arguments, timeout=None)
+        run = run_matrix(Path(tempfile.mkdtemp(dir=out)), matrix, *arguments, timeout=None)
     failed, unjudged = (
         {case["check"]: case["message"] for case in run.select(verdict=verdict)}
         for verdict in ("fail", "error")

@@ -78,12 +78,13 @@ class RepeatsALateToken(_InReplies):
 class HandsOnAToken(_InReplies):
     """One long reply in five ends with the last token of the reply before it."""
 
-    last = None
+    last, count = None, 0
 
     def spoil(self, call, reply):
         if len(reply["tokens"]) > 64:
             other, self.last = self.last, reply["tokens"][-1]
-            if other is not None and self.random.random() < 1 / 5:
+            self.count += 1
+            if self.count % 5 == 0:
                 _go_on(call, reply, [*reply["tokens"][:-1], other])
 
 
