@@ -81,7 +81,9 @@ def kept(steps: Steps, sampler: EngineSampler, can: ReplyAbilities, slack: Float
         elif stage is SamplerStage.TOP_P:
             above = np.einsum("sto,so->st", is_above, weights)
             rest = np.einsum("sto,so->st", ~is_above, weights * is_kept)
-            rest += np.where(is_kept[:, -2], _tail(steps, heat, slack), 0.0)[:, None]
+            # An earlier cut that removed a watched token removed the tail too. A ban does not.
+            has_cut = (np.isfinite(logits) & ~is_kept)[:, :-1].any(axis=1)
+            rest += np.where(has_cut, 0.0, _tail(steps, heat, slack))[:, None]
             is_kept &= above * (1 - sampler.top_p) < rest * np.exp(favour / heat) * sampler.top_p
         elif stage is SamplerStage.TOP_K:
             is_kept &= is_above.sum(axis=2) < sampler.top_k

@@ -9,7 +9,9 @@ from conformance.checks.test_sample import ENGINE_SAMPLERS, STEPS
 from conformance.oracle import engine_sampling
 from conformance.oracle.engine_sampling import judge_allowed
 from conformance.oracle.free_paths import LEAST_FAULTS
+from conformance.oracle.sampler_stages import Steps, kept
 from conformance.worker.protocol.replies import EngineSampler, ReplyAbilities, SamplerStage, Wanted
+from conformance.worker.vendors.engines.samplers import VLLM
 from tests.support.made_up_replies import HALF, Q4, VOCABULARY, made_up
 
 PENALTIES = list(SamplerStage)[:3]
@@ -105,3 +107,13 @@ def test_a_setting_that_changes_nothing_here_is_known_to_be_unjudged():
         return engine_sampling.strays_if_ignored(written, HEAT_FIRST)
 
     assert strays(EngineSampler(top_k=100)) < LEAST_FAULTS < strays(EngineSampler(top_k=2))
+
+
+@pytest.mark.parametrize("banned", range(4))
+def test_a_banned_token_does_not_take_the_unwatched_ones_with_it(banned):
+    """Each watched token has a chance of a tenth, so top_p 0.6 keeps all four."""
+    logits, none = np.log([[0.103, 0.102, 0.101, 0.1]]), np.zeros(1)
+    logits[0, banned] = -np.inf
+    steps = Steps(logits, logits > 0, np.log([0.594]), np.log([0.101]), none, none)
+    found = kept(steps, EngineSampler(top_p=0.6), VLLM, none)
+    assert found.tolist() == np.isfinite(logits).tolist()
