@@ -17,7 +17,7 @@ def lazy(tmp_path_factory):
 
 
 def test_the_checks_pass_on_the_lazy_device(lazy):
-    assert (len(lazy.cases), lazy.not_passed()) == (15, [])
+    assert (len(lazy.cases), lazy.not_passed()) == (16, [])
     assert "Not judged" not in lazy.case(check="operators")["message"]
 
 

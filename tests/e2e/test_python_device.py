@@ -32,7 +32,7 @@ assert python_device._queue and y.tolist() == [2, 2, 2] and not python_device._q
 
 def test_every_check_passes_on_it(tmp_path):
     done = run_backends(tmp_path, "python-device-bf16")
-    assert (len(done.cases), done.not_passed()) == (16, [])
+    assert (len(done.cases), done.not_passed()) == (17, [])
     assert done.header["targets"]["python-device"]["device_name"] is None
     assert "Not judged" not in done.case(check="operators")["message"]
     assert [case["gaps"] for case in done.cases if case["gaps"]] == []

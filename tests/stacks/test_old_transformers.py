@@ -140,6 +140,7 @@ def test_the_worker_runs_on_python_3_9_and_transformers_4_35(run):
         "weights",
         "concurrent",
         "rollout",
+        "quality",
         "stops",
         "stream",
         "schema",

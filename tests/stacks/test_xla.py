@@ -51,7 +51,7 @@ def test_wrong_numbers_are_red(run):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_every_check_passes_but_for_a_bug_of_the_pinned_transformers(tmp_path, dtype):
     done = run_backends(tmp_path, f"xla-cpu-{dtype}")
-    assert (len(done.cases), [each[2] for each in done.not_passed()]) == (16, ["cache"])
+    assert (len(done.cases), [each[2] for each in done.not_passed()]) == (17, ["cache"])
     cache = done.case(check="cache")
     assert (cache["blame"], "prefilled in chunks" in cache["message"]) == ("transformers", True)
     assert done.case(check="decode")["compilations"]["count"] > 0
