@@ -79,7 +79,8 @@ class ModuleWatcher:
             self.begin_pass()
         # Models loop over a set of their layer types, whose order varies from process to process.
         kinds = [each for each in (*args, kwargs.get("layer_type")) if isinstance(each, str)]
-        self._calls[called := " ".join([name, *kinds])] += 1
+        called = " ".join([name, *kinds])
+        self._calls[called] += 1
         self._sites.append(f"{called} {self._calls[called]}")
         caller, site = self._running[-1], f"{self._sites[-1]} in"
         self._running.append(name)
