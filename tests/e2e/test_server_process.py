@@ -27,9 +27,10 @@ server.start()
 print("serving on", server.port)
 """
 SUPERVISES = """
-import os, time
+import os, signal, time
 from conformance.supervisor.client import Environment, Worker
 from conformance.worker.protocol.software import DescribeEnvironment
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 Worker(Environment.of(None, os.environ)).ask(DescribeEnvironment(), 60)
 print("ready", flush=True)
 time.sleep(600)
