@@ -109,7 +109,7 @@ def _alone(asker: Asker) -> list[tuple[Exchange, Foreseen]]:
 def _conclude(asker: Asker, answers: list[Exchange], fitting: int, beside: int) -> str:
     cell, replies = asker.cell, [each for each in answers if not each.error]
     cut = [each for each in replies if each.finish_reason == "length"]
-    if asker.truth.may_think and not fitting and cut:
+    if asker.truth.may_think and not asker.truth.can_skip_thought and not fitting and cut:
         cell.does_not_apply(f"the model thinks for more than the {BUDGET} tokens of a reply")
     why = f"the others were cut at {BUDGET} tokens"
     cell.judge(Finding(judged=Judged("the check", fitting, len(replies), "schema", why)))

@@ -29,7 +29,8 @@ class OnlyWithFeatures(Fault):
         if call.path != "/completion" or len(reply["tokens"]) < 8:
             return reply
         timings, tokens = reply["timings"], reply["tokens"]
-        if timings["cache_n"] > len(call.body["prompt"]) / 2 > 128:  # a reused reply is stale
+        is_reused = timings["cache_n"] > len(call.body["prompt"]) / 2 > 128
+        if "--cache-prompt" in sys.argv and is_reused:  # a reused reply is stale
             stale = {**call.body, "prompt": _with_wrong_rows(call.body["prompt"])}
             return {**call.ask({**stale, "cache_prompt": False}), "timings": timings}
         if timings.get("draft_n_accepted") and not call.body["n_probs"]:  # to the next request
