@@ -191,6 +191,9 @@ def tolerance(expected: Expected, is_routing_held: bool = False) -> Tolerance:
     if expected.routing_margins is not None and not is_routing_held:
         may_flip = expected.routing_margins <= _tie_margin(median, expected)  # NaN is not
     flip = max(step, FLIP_OF_SPREAD * scale)
-    unstable = np.where(errors > step, np.minimum(WORST_STEP_FACTOR * errors, min(flip, most)), 0.0)
-    own = np.minimum(WORST_STEP_FACTOR * MEDIAN_FACTOR * errors, min(flip, most))
+    # Among thousands of free steps, rounding alone changes a rare one wholly. The control shows
+    # which, and no limit that the control itself exceeds may hold there.
+    ceiling = np.where((errors > step) & bool(expected.is_given), np.inf, min(flip, most))
+    unstable = np.where(errors > step, np.minimum(WORST_STEP_FACTOR * errors, ceiling), 0.0)
+    own = np.minimum(WORST_STEP_FACTOR * MEDIAN_FACTOR * errors, ceiling)
     return Tolerance(median, step, tail, flip, may_flip, unstable, own if expected.is_given else 0)

@@ -97,3 +97,14 @@ def test_a_near_tie_is_six_standard_deviations_at_every_step(unevenness):
     errors = step_errors(path.control, path.trace)
     deviations = np.sqrt(2) * np.maximum(errors, np.median(errors))
     assert (tolerance(path).near_ties / deviations).min() == pytest.approx(6)
+
+
+def test_a_step_that_rounding_changes_wholly_in_the_control_is_not_judged():
+    (written,) = replies(count=1)
+    path = written.path
+    path.control.logits[40] = path.trace.logits[40, ::-1]
+    path.tokens[40] = int(path.watched[40, -1])
+    finding = judge_tokens([written], [])
+    assert (finding.problem, finding.judged.count < len(path.tokens)) == (None, True)
+    path.tokens[41] = int(path.watched[41, -1])
+    assert judge_tokens([written], []).problem
