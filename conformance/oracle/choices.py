@@ -42,6 +42,9 @@ class Choices:
             self._flips += 1
             limit = allowed.near_tie_at_a_flip
         self.shown.append((gap, limit))
+        is_unstable = self._expected.is_given and allowed.unstable[step]
+        if is_unstable and limit > np.ptp(self._expected.trace.logits[step]):
+            return None  # any token would pass, so the step does not count
         if gap > limit:
             return self._departure(step, token, gap, limit)
         self._gaps[step], self._used = gap, max(self._used, gap / limit)
