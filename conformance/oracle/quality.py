@@ -55,7 +55,8 @@ def measure_loss(passages: Sequence[Scored]) -> Loss:
 def _from_choices(passages: Sequence[Scored]) -> Loss:
     findings = []
     for path, device, _ in passages:
-        chosen = replace(path, tokens=path.trace.best.tolist())  # the text's tokens are no choices
+        # The text's tokens are no choices. A thousand choices get the limits of a free reply.
+        chosen = replace(path, tokens=path.trace.best.tolist(), is_given=True)
         findings.append(judge_choices(chosen, device, len(device.tokens) or None))
     seen = [np.delete(np.arange(len(each.device.tokens)), each.device.unseen) for each in passages]
     chosen_tokens = [
