@@ -16,7 +16,6 @@ from conformance.worker.protocol.replies import EngineSampler, SamplerStage, Wan
 from conformance.worker.protocol.verdicts import Evidence
 
 STEPS = 256
-SCORES, FEWEST_SCORES = 20, 10  # of a step; vLLM gives no more than 20
 BATCHES, BATCH_STEPS = (3, 5, 9), 12  # sizes that an engine pads
 REUSED = 20  # tokens of a long reply, which a prefix cache may hold, in a later prompt
 SAMPLER = EngineSampler(top_k=4)
@@ -27,11 +26,10 @@ COST = Cost(tokens=5000, passes=33)
 def test_rollout(conformance_cell: Cell) -> None:
     """Long replies that were written freely and under load are right when scored afterwards."""
     cell, writer = conformance_cell, Writer(conformance_cell)
-    scores = SCORES if writer.can.most_scores >= FEWEST_SCORES else 0
     prompts = {**writer.plain, **writer.repetitive}
     # Asking for scores can change how an engine decodes, so every other request asks for none.
     long = [
-        (f"the reply to '{name}'", Wanted(prompt, STEPS, scores=scores * (at % 2)))
+        (f"the reply to '{name}'", Wanted(prompt, STEPS, scores=writer.scores * (at % 2)))
         for at, (name, prompt) in enumerate(prompts.items())
     ]
     replies = writer.write(long)

@@ -16,7 +16,6 @@ from conformance.worker.protocol.verdicts import Evidence
 BLOCK = 128
 SESSIONS, BRANCHES = 5, 2
 OWN_TOKENS, LATER_STEPS = 8, 16
-SCORES, FEWEST_SCORES = 20, 10  # of a step; vLLM gives no more than 20
 COST = Cost(tokens=3800, passes=12)
 
 
@@ -31,7 +30,6 @@ COST = Cost(tokens=3800, passes=12)
 def test_traffic(conformance_cell: Cell) -> None:
     """Sessions that share a long beginning, and that go on from their replies, are right."""
     cell, writer = conformance_cell, Writer(conformance_cell)
-    scores = SCORES if writer.can.most_scores >= FEWEST_SCORES else 0
     block = min(BLOCK, (writer.context or 4 * BLOCK) // 4)
     beginning = list(islice(cycle(chain(*writer.repetitive.values())), block))
     endings = [prompt[-OWN_TOKENS:] for prompt in writer.plain.values()]
@@ -39,7 +37,7 @@ def test_traffic(conformance_cell: Cell) -> None:
     # Asking for scores can change how an engine decodes, so every other request asks for none.
     prompts = [beginning + ending for ending in endings[:SESSIONS]]
     first = [
-        (f"session {at + 1}", Wanted(prompt, block * 3 // 2, scores=scores * (at % 2)))
+        (f"session {at + 1}", Wanted(prompt, block * 3 // 2, scores=writer.scores * (at % 2)))
         for at, prompt in enumerate(prompts)
     ]
     replies = [reply.tokens for reply in writer.write(first)]
@@ -49,7 +47,7 @@ def test_traffic(conformance_cell: Cell) -> None:
         histories[f"a branch of session {at + 1}"] = prompts[at] + replies[at][: block // 2]
     later = [
         (f"the second turn of {name}", Wanted(ids + endings[-1], LATER_STEPS, scores=asked))
-        for (name, ids), asked in zip(histories.items(), cycle((scores, 0)))
+        for (name, ids), asked in zip(histories.items(), cycle((writer.scores, 0)))
     ]
     writer.write(later)
 

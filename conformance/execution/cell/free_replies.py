@@ -17,6 +17,7 @@ from conformance.worker.protocol.replies import FreeReplies, FreeReply, Wanted
 from conformance.worker.protocol.verdicts import Cause
 
 _LONGEST_PROMPT = 64  # tokens; a small vocabulary makes many of a short text
+_SCORES, _FEWEST_SCORES = 20, 10  # of a step; vLLM gives no more than 20
 
 
 class Writer:
@@ -30,6 +31,7 @@ class Writer:
         request = EncodePrompts(cell.checkpoint().files, {**texts["plain"], **texts["repetitive"]})
         encoded = cell.loaded.ask(request, Stage.TOKENIZE)
         self.can = can
+        self.scores = _SCORES if can.most_scores >= _FEWEST_SCORES else 0  # to ask for
         self.context = min(filter(None, (encoded.context, can.context)), default=None)
         longest = min(_LONGEST_PROMPT, (self.context or 4 * _LONGEST_PROMPT) // 4)
         self.plain = {name: encoded.ids[name][:longest] for name in texts["plain"]}
