@@ -39,6 +39,7 @@ from conformance.results.wording.text import file_stem, one_line, printable
 from conformance.worker.protocol.verdicts import Cause
 
 _Page = tuple[str, str, dict[str, Any]]  # its address, its template, and what that is given
+_STYLES = ("style.css", "cases.css")  # a later one overrides an earlier one
 
 
 def write_site(runs: Iterable[Run], folder: Path) -> Path:
@@ -131,10 +132,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    style, script = (
-        (shipped.TEMPLATES / name).read_text(encoding="utf-8")
-        for name in ("style.css", "filter.js")
-    )
+    style, script = _joined(*_STYLES), _joined("filter.js")
     templates.globals.update(
         STYLE=Markup(style),
         SCRIPT=Markup(script),
@@ -167,6 +165,10 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters.update(when=_when, number="{:,}".format, nats=nats, share=share, spans=_spans)
     return templates
+
+
+def _joined(*names: str) -> str:
+    return "".join((shipped.TEMPLATES / name).read_text(encoding="utf-8") for name in names)
 
 
 def _fit_to_publish(value: Any) -> Any:
