@@ -12,6 +12,8 @@ from pathlib import Path
 from conformance.results.case import Case, CaseId, Detail, KnownEntry
 from conformance.results.folder import Header, ModelRecord, TargetRecord
 from conformance.results.quality import Quality
+from conformance.results.reproduction import RequestToRepeat, Unsupported
+from conformance.results.scope import Scope
 from conformance.worker.protocol.placement import Timing
 
 CHECKS = ["load", "placement", "tokenizer", "decode", "generate"]
@@ -26,7 +28,15 @@ TARGETS = {
 }
 FAMILIES = ("llama", "qwen2", "gemma2", "mistral", "phi3", "glm", "falcon", "mixtral")
 FIRST_NIGHT = datetime(2026, 3, 1, 2, tzinfo=timezone.utc)
-NO_NUMBERS = ("load", "placement", "tokenizer")
+NO_NUMBERS = ("load", "placement", "tokenizer", "stops", "stream", "schema", "tools")
+SERVER_CHECKS = ["load", "placement", "tokenizer", "software", "decode", "generate", "chat"]
+SERVER_CHECKS += ["stops", "stream", "schema", "tools", "long", "repeat", "shapes", "concurrent"]
+SERVER_CHECKS += ["rollout", "traffic", "sample"]
+FEATURES = {
+    "prefix-cache": ["traffic"],
+    "speculation": ["rollout", "traffic"],
+    "preemption": ["rollout", "traffic"],
+}
 
 
 def write_nights(folder: Path, nights: int, cases: int) -> None:
@@ -62,8 +72,14 @@ def write_nights(folder: Path, nights: int, cases: int) -> None:
 
 
 def write_fleet(folder: Path, nights: int = 14) -> None:
-    """`write_nights`, and a second lab with the states that the first one lacks."""
+    """`write_nights`, a second lab with the states that the first one lacks, and a server."""
     write_nights(folder, nights, 800)
+    _write_second_lab(folder, nights)
+    _write_server(folder, nights)
+
+
+def _write_second_lab(folder: Path, nights: int) -> None:
+    """`npu` has quantised cells, `mac` went silent four nights ago, and `tpu` is absent."""
     models = {
         "llama-1b": ModelRecord(source="llama"),
         "a-long-name-7b-instruct-v0.3": ModelRecord(source="made-up/a-long-name-7b", layers=2),
@@ -105,6 +121,43 @@ def write_fleet(folder: Path, nights: int = 14) -> None:
         _write(folder, header, [_rarer_result(case, age, chance) for case in planned])
 
 
+def _write_server(folder: Path, nights: int) -> None:
+    """One feature passes, one broke on the last night, and the engine lacks the third."""
+    models = {"llama-1b": ModelRecord(source="llama")}
+    dtypes = {"fp16": [], "q4_k_m": ["quality"]}
+    checks = {"llama": {dtype: SERVER_CHECKS + more for dtype, more in dtypes.items()}}
+    checks |= {f"llama+{name}": dict.fromkeys(dtypes, own) for name, own in FEATURES.items()}
+    planned = [
+        CaseId(model=model, target=target, dtype=dtype, check=check)
+        for target, by_dtype in checks.items()
+        for model in models
+        for dtype, names in by_dtype.items()
+        for check in names
+    ]
+    chance = random.Random(2)
+    for night in range(nights):
+        age, started = nights - 1 - night, FIRST_NIGHT + timedelta(days=night, hours=1)
+        server = {"device": "cuda", "stack": "openai", "device_name": "L40S"}
+        server["versions"] = {"llama-server": "b7410" if age else "b7455"}
+        header = Header(
+            run_id=f"{started:%Y%m%d-%H%M%S}",
+            lab="serving",
+            started=started,
+            matrix="serving.toml",
+            models=models,
+            targets={
+                name: TargetRecord(**server, feature=name.partition("+")[2] or None)
+                for name in checks
+            },
+            scopes={
+                name: Scope(models={"llama-1b": [*dtypes]}, checks=by_dtype)
+                for name, by_dtype in checks.items()
+            },
+            planned=planned,
+        )
+        _write(folder, header, [_served_result(case, age, chance) for case in planned])
+
+
 def _write(folder: Path, header: Header, results: list[dict]) -> None:
     run = folder / header.run_id
     run.mkdir(parents=True)
@@ -144,11 +197,8 @@ def _result(case: CaseId, age: int, chance: random.Random) -> dict:
         measured["speed"] = Timing(
             tokens_per_second=90 * pace, first_token_seconds=0.04 / pace, peak_bytes=2_600_000_000
         )
-    return {
-        "verdict": "pass",
-        "message": "128 steps on 4 prompts are within tolerance.",
-        **measured,
-    }
+    message = "128 steps on 4 prompts are within tolerance." if numeric else "It is as expected."
+    return {"verdict": "pass", "message": message, **measured}
 
 
 def _rarer_result(case: CaseId, age: int, chance: random.Random) -> dict:
@@ -180,6 +230,41 @@ def _rarer_result(case: CaseId, age: int, chance: random.Random) -> dict:
     if case.target == "mac" and case.dtype == "int4" and "evidence" in result:
         result["evidence"] = "coarse"
     return result
+
+
+def _served_result(case: CaseId, age: int, chance: random.Random) -> dict:
+    feature = case.target.partition("+")[2]
+    if feature == "preemption":
+        message = "llama-server does not preempt requests."
+        return {"verdict": "skip", "cause": "not-supported", "message": message, "feature": feature}
+    if feature == "speculation" and case.check == "rollout" and not age:
+        message = "In reply 3, a token trails the reference's by 2.1. Rounding explains 0.3."
+        wrong = {"message": message, "tolerance_used": 7.0, "blame": "stack", "detail": None}
+        return {**_mismatch(chance), **wrong, "feature": feature}
+    if feature:
+        acted = "The server reported cached tokens for 8 of 10 requests."
+        acted = acted if feature == "prefix-cache" else "It accepted 212 of 340 drafted tokens."
+        return {**_result(case, age, chance), "feature": feature, "proof": acted}
+    if case.check == "quality":
+        return _loss(shows_weights=True, is_worse=False)
+    if case.check == "schema":
+        refusal = Unsupported(what="JSON schemas", reason="400: response_format is not supported")
+        message = "The server refused every request that has a JSON schema."
+        refused = {"cause": "not-supported", "message": message, "unsupported": [refusal]}
+        return {"verdict": "skip", **refused}
+    if case.check == "stops" and case.dtype == "fp16" and age < 5:
+        request = RequestToRepeat(
+            start="llama-server -m llama-1b-f16.gguf --port 8080",
+            curl="""curl localhost:8080/v1/completions -d '{"prompt": "1 2", "stop": [" 4"]}'""",
+            expected="' 3'",
+            came="' 3 4 5 6'",
+        )
+        message = "The reply goes on after the stop string ' 4'."
+        breach = {"cause": "stop-ignored", "blame": "stack", "reproduction": request}
+        return {"verdict": "fail", "stage": "compare", "message": message, **breach}
+    if case.check in ("stops", "stream", "tools"):
+        return {"verdict": "pass", "message": "12 replies keep to the API.", "evidence": "text"}
+    return _result(case, age, chance)
 
 
 def _loss(shows_weights: bool, is_worse: bool) -> dict:

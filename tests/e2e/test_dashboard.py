@@ -109,7 +109,7 @@ def models_shown(page):
 def test_the_front_page_is_a_support_matrix_that_filters_and_leads_to_a_cause(page, fleet):
     visit(page, fleet, "index.html")
     assert text(page, "h2").startswith("Support matrix")
-    assert text(page, "#absent") == "Not tested: tpu (second)"
+    assert text(page, "#absent") == "Not tested: tpu (second), llama+preemption (serving)"
     assert "tpu" not in text(page, "table")
     page.select_option("[name=show]", "differ")
     page.select_option("[name=kind]", "real")
