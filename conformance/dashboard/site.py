@@ -16,11 +16,10 @@ from markupsafe import Markup
 
 from conformance import shipped
 from conformance.dashboard.addresses import case_page
-from conformance.dashboard.difference import parted
+from conformance.dashboard.case_pages import Page, failure_pages, template_globals
 from conformance.dashboard.explained import Explanations
-from conformance.dashboard.findings import Entry, Findings, differing, models_of, stale_by_lab
-from conformance.dashboard.inside import bar_length, inside_of, operator_rows
-from conformance.dashboard.plots import step_plot
+from conformance.dashboard.findings import Findings, differing, models_of, stale_by_lab
+from conformance.dashboard.inside import operator_rows
 from conformance.dashboard.site_folder import refuse_foreign_site, replace_site
 from conformance.dashboard.trends import kl_trend, speed_rows
 from conformance.exports.features import FeatureTable
@@ -38,7 +37,6 @@ from conformance.results.wording.phrases import blame_in_words, counted, share
 from conformance.results.wording.text import file_stem, one_line, printable
 from conformance.worker.protocol.verdicts import Cause
 
-_Page = tuple[str, str, dict[str, Any]]  # its address, its template, and what that is given
 _STYLES = ("style.css", "cases.css")  # a later one overrides an earlier one
 
 
@@ -60,7 +58,7 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
     pages = chain(
         _target_pages(history, stale),
         _night_pages(history),
-        _failure_pages(everything, explanations),
+        failure_pages(everything, explanations),
         [("index.html", "index.html", overview)],
     )
     exports = {"support.md": support.as_markdown(), "support.csv": support.as_csv()}
@@ -71,7 +69,7 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
     return folder / "index.html"
 
 
-def _drawn(pages: Iterable[_Page], history: History) -> Iterator[tuple[str, str]]:
+def _drawn(pages: Iterable[Page], history: History) -> Iterator[tuple[str, str]]:
     templates = _templates()
     for address, template, values in pages:
         root = "../" * address.count("/")
@@ -79,7 +77,7 @@ def _drawn(pages: Iterable[_Page], history: History) -> Iterator[tuple[str, str]
         yield address, printable(page)
 
 
-def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[_Page]:
+def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[Page]:
     for device in history.devices:
         for kind, stem, title, tally, targets in [
             ("device", device.stem, device.kind, device.tally, device.targets),
@@ -101,25 +99,11 @@ def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[
             yield f"badges/{kind}-{stem}.svg", "badge.svg", values
 
 
-def _night_pages(history: History) -> Iterator[_Page]:
+def _night_pages(history: History) -> Iterator[Page]:
     for target in history.targets:
         for night in target.past:
             if address := target.page_of(night.origin):
                 yield address, "night.html", {"target": target, "night": night}
-
-
-def _failure_pages(everything: Findings, explanations: Explanations) -> Iterator[_Page]:
-    for group in (*everything.failures, *everything.known):
-        for entry in group.entries:
-            explained = explanations.of(entry)
-            values = {
-                "entry": entry,
-                "group": group,
-                "explained": explained,
-                "inside": inside_of(entry, explained),
-            }
-            yield entry.page, "case.html", values
-    yield "failures.html", "failures.html", {"findings": everything}
 
 
 def _templates() -> jinja2.Environment:
@@ -134,6 +118,7 @@ def _templates() -> jinja2.Environment:
     )
     style, script = _joined(*_STYLES), _joined("filter.js")
     templates.globals.update(
+        template_globals(),
         STYLE=Markup(style),
         SCRIPT=Markup(script),
         SCRIPT_HASH=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -152,16 +137,11 @@ def _templates() -> jinja2.Environment:
         case_page=case_page,
         changed_reference=changed_reference,
         counted=counted,
-        explain=explain,
         file_stem=file_stem,
         models_of=models_of,
         one_opinion=one_opinion,
         operator_rows=operator_rows,
-        bar_length=bar_length,
-        parted=parted,
         report=report,
-        rerun=rerun,
-        step_plot=step_plot,
     )
     templates.filters.update(when=_when, number="{:,}".format, nats=nats, share=share, spans=_spans)
     return templates
@@ -174,17 +154,6 @@ def _joined(*names: str) -> str:
 def _fit_to_publish(value: Any) -> Any:
     """Every value on a page passes through here, so that no page shows a URL's password."""
     return without_passwords(str(value)) if type(value) in (str, list, dict) else value
-
-
-def rerun(entry: Entry) -> str:
-    """The command that reruns the whole cell, since a fault may depend on earlier checks."""
-    matrix = entry.origin.matrix or "MATRIX"
-    return shlex.join(["conformance", "run", matrix, "-k", f"[{entry.case.cell}]"])
-
-
-def explain(entry: Entry) -> str:
-    folder = entry.origin.folder.absolute() if entry.origin.folder else "RUN_DIR"
-    return shlex.join(["conformance", "explain", str(folder), *entry.case.cell])
 
 
 def report(origin: Origin) -> str:

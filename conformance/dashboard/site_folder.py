@@ -15,7 +15,7 @@ from conformance.results.files import write_atomically, write_together
 
 MANIFEST = ".llm-conformance-files.json"  # the digest of each file that we wrote, by its address
 _SUBFOLDERS = ("devices", "targets", "nights", "cases", "badges", "scripts")
-_TOP_PAGES = ("index.html", "failures.html")
+_TOP_PAGES = ("index.html", "failures.html", "glossary.html")
 _FIRST_LINES = {
     "support.md": MARKDOWN_MARK,
     "support.csv": ",".join(CSV_HEAD),
