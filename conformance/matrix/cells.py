@@ -49,6 +49,9 @@ class CellPlan:
     checks: tuple[str, ...] = ()  # those that the matrix lists
     # For a second opinion: the reference gets no code from the target's variables or the shell's.
     reference_stands_apart: bool = False
+    # Set once the cell has its share of this host; see references/host_shares.py.
+    threads: int | None = None  # of its workers; None leaves them as they start
+    shares_host: bool = False  # other cells or references may run beside it
 
     @property
     def is_quantised(self) -> bool:

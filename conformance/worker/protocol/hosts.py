@@ -41,6 +41,12 @@ class ResidentBytes(Request[int]):
     """Measure the worker's host memory."""
 
 
+class UseThreads(Request[None]):
+    """Have torch compute with this many threads from now on."""
+
+    count: int
+
+
 class MemoryFor(Request[Memory]):
     """Count a checkpoint's parameters, and the memory that this process could be given."""
 

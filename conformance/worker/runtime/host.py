@@ -1,4 +1,4 @@
-"""The machine that this worker is on: its software and its memory. Nothing here imports torch."""
+"""The machine that this worker is on: its software, cores and memory. Nothing imports torch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 
 from ..protocol.digests import digest_of
 from ..protocol.handlers import handles
-from ..protocol.hosts import ResidentBytes
+from ..protocol.hosts import ResidentBytes, UseThreads
 from ..protocol.records import to_plain
 from ..protocol.software import Fingerprint
 from .packages import reference_packages
@@ -54,6 +54,13 @@ def resident_bytes() -> int:
     if pages := _read("/proc/self/statm"):
         return int(pages.split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) << 10
+
+
+@handles(UseThreads)
+def use_threads(count: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(count)  # torch reads it as it is imported
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
 
 
 def host_memory() -> tuple[int, int]:
