@@ -18,12 +18,14 @@ class CompilationCounter:
         self._readings = [read() or 0]
 
     def around(self, processor: Any) -> Any:
-        def counting(input_ids: Any, scores: Any) -> Any:
-            steered = processor(input_ids, scores)  # it reads the scores, so their graph has run
-            self._readings.append(self._read() or 0)
-            return steered
+        # Not a closure: generate() parses the signature of its `__call__` slowly, at every step.
+        self._processor = processor
+        return self
 
-        return counting
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        steered = self._processor(input_ids, scores)  # it reads the scores, so their graph has run
+        self._readings.append(self._read() or 0)
+        return steered
 
     def result(self, tokens: int) -> Compilations | None:
         if (total := self._read()) is None:
