@@ -1,5 +1,7 @@
 """The `layers` check."""
 
+from dataclasses import replace
+
 import pytest
 
 from conformance.catalogue import Reproduction
@@ -31,10 +33,10 @@ def test_layers(conformance_cell: Cell) -> None:
     cell.require_good_weights()
     if why := cell.references.why_coarse:
         cell.does_not_apply(f"the reference needs the cell's own quantised weights, but {why}")
-    suspects, modules, effect, is_tf32 = layers.compare_modules(
+    suspects, modules, effect, is_tf32, visible = layers.compare_modules(
         cell, [watching.watched_path(cell, *watching.RAGGED)]
     )
-    finding = judge_layers(suspects, modules)
+    finding = replace(judge_layers(suspects, modules), visible_faults=visible)
     count = len({each.name for each in suspects})
     if finding.problem:
         cell.state.layers = suspects

@@ -3,16 +3,16 @@
 import argparse
 import contextlib
 import os
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from conformance.cli import UsageError, explain, unrecognized
+from conformance.cli import UsageError, explain, read_named, unrecognized
 
 if TYPE_CHECKING:
     from rich.console import Console
 
     from conformance.results.folder import Run
+    from conformance.results.invocation import Invocation
 
 HELP = "judge one model on one device or server, with no matrix file"
 PASSES_ON = True
@@ -57,7 +57,8 @@ def execute(options: argparse.Namespace) -> int:
         matrix = _write_matrix(options, folder, console)
     except KeyboardInterrupt:
         return 2
-    arguments = [f"--conformance-out={folder}", "-qq", "--no-summary", *options.rest]
+    invocation = f"--conformance-invocation={_invocation(options, matrix).model_dump_json()}"
+    arguments = [f"--conformance-out={folder}", invocation, "-qq", "--no-summary", *options.rest]
     flags = [*options.flags, *PYTEST_FLAGS]
     status = run_checks(str(matrix), arguments, lambda words: unrecognized(words, flags))
     if not holds_a_run(folder):
@@ -69,7 +70,7 @@ def execute(options: argparse.Namespace) -> int:
         return status
     run = read_run(folder)
     show_checks(console, run)
-    ticket = _explained(run, folder, options) if status == 1 else None
+    ticket = _explained(run, folder) if status == 1 else None
     console.out(f"\nDashboard: {folder / 'dashboard' / 'index.html'}")
     if ticket:
         console.out(f"Report for a ticket: {ticket}")
@@ -111,7 +112,7 @@ def _write_matrix(options: argparse.Namespace, folder: Path, console: "Console")
     return file
 
 
-def _explained(run: "Run", folder: Path, options: argparse.Namespace) -> Path | None:
+def _explained(run: "Run", folder: Path) -> Path | None:
     """Explains the first cell that failed, and returns the report, if a case is red."""
     from conformance.quickstart.ticket import write_ticket
     from conformance.results.case import Verdict
@@ -124,17 +125,37 @@ def _explained(run: "Run", folder: Path, options: argparse.Namespace) -> Path | 
     if failed := next((case for case in failures if not software_differs(case)), None):
         print("\nRunning it again, to find where the fault begins:", flush=True)
         explain.explain_cell(folder, run, failed.cell, None)
-    target = run.header.targets[run.cases[0].target]
-    words = ["conformance", "check", options.model, "--device", target.device]
-    words += [w for dtype in dict.fromkeys(c.dtype for c in run.cases) for w in ("--dtype", dtype)]
+    return write_ticket(run, folder)
+
+
+def _invocation(options: argparse.Namespace, file: Path) -> "Invocation":
+    """With the device and the dtypes that were chosen here, which another machine might not."""
+    from conformance.results.invocation import Places
+    from conformance.results.secrets.harmless import Place
+
+    matrix, places = read_named(str(file)), Places()
+    cells = list(matrix.cells.values())
+    model, target = cells[0].model, cells[0].target
+    source = model.source or str(model.architecture)
+    words = ["conformance", "check", places.file(source) if os.path.isabs(source) else source]
+    words += ["--device", target.device]
+    words += [word for cell in cells for word in ("--dtype", cell.id.dtype)]
     if options.url:
-        words += ["--url", str(target.options["url"])]
+        url = str(target.options["url"])
+        is_secret = matrix.scrubber.table(target.options, Place.of_options("openai"))["url"] != url
+        words += ["--url", places.variable("SERVER_URL", "the server's URL") if is_secret else url]
+    elif target.own_stack:
+        path, mark, name = options.stack.rpartition(":")
+        words += ["--stack", places.file(path) + mark + name]
     elif target.stack != "torch":
         words += ["--stack", target.stack]
-    words += ["--artifact", options.artifact] * bool(options.artifact)
+    words += ["--artifact", places.file(options.artifact)] if options.artifact else []
     words += ["--served-name", options.served_name] * bool(options.served_name)
-    words += ["--python", options.python] if options.python else []
+    if options.python:
+        words += ["--python", places.variable("TARGET_PYTHON", "a Python that has the stack")]
     words += ["--trust-remote-code"] * options.trust_remote_code
-    words += ["--reference-python", options.reference_python] * bool(options.reference_python)
-    words += [word for file in options.prompts or () for word in ("--prompts", file)]
-    return write_ticket(run, folder, shlex.join(words))
+    if options.reference_python:
+        trusted = places.variable("REFERENCE_PYTHON", "a Python with stock transformers")
+        words += ["--reference-python", trusted]
+    words += [word for each in options.prompts or () for word in ("--prompts", places.file(each))]
+    return places.invocation(words)

@@ -8,10 +8,11 @@ from conformance.execution.record.known import held_to_known
 from conformance.execution.record.privacy import without_private_text
 from conformance.oracle.contract.exchanges import unsupported_in
 from conformance.oracle.evidence import steps_judged
-from conformance.results.case import Attempt, Case
+from conformance.results.case import Attempt, Case, Stage, Verdict
 from conformance.results.folder import now
 from conformance.results.secrets.records import publishable
 from conformance.results.secrets.scrubber import Scrubber
+from conformance.results.visible_faults import largest
 
 _MOST_EARLIER_CELLS = 20
 
@@ -33,6 +34,8 @@ def row(
     decisive, note = decide(tries)
     outcome, state = decisive.outcome, decisive.state
     log = outcome.log and without_private_text(outcome.log, cell.plan)
+    visible = (fault for finding in state.findings for fault in finding.visible_faults)
+    was_not_tried = (outcome.verdict, outcome.stage) == (Verdict.SKIP, Stage.PROBE)
     case = Case(
         **cell.plan.id._asdict(),
         check=check,
@@ -49,6 +52,8 @@ def row(
         evidence=state.evidence,
         steps_judged=steps_judged(state.findings),
         gaps=state.gaps,
+        visible_faults=largest(visible) if outcome.verdict is Verdict.PASS else (),
+        excluded=was_not_tried and not outcome.reason and bool(cell.plan.why_excluded(check)),
         card=decisive.card,
         attempts=attempts if len(attempts) > 1 else [],
         scheme=str(cell.references.scheme) if cell.references.scheme else None,

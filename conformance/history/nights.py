@@ -10,6 +10,7 @@ from pathlib import Path
 from conformance.history.archive import FoundRun
 from conformance.results.case import Case, Verdict
 from conformance.results.folder import ModelRecord, Run, TargetRecord
+from conformance.results.invocation import Invocation
 from conformance.results.scope import Scope
 from conformance.worker.protocol.software import ProbeReport
 
@@ -41,6 +42,9 @@ class Origin:
     folder: Path | None
     suite_version: str
     scope: Scope | None
+    finished: datetime | None = None
+    invocation: Invocation | None = None
+    models: dict[str, ModelRecord] = field(default_factory=dict)
 
     @property
     def run(self) -> RunKey:
@@ -140,5 +144,6 @@ def target_runs(run: Run) -> Iterator[TargetRun]:
     for name, cases in by_target.items():
         target = header.targets.get(name) or TargetRecord(device="unknown", stack="unknown")
         matrix, scope = header.matrix_file or header.matrix, header.scopes.get(name)
-        origin = Origin(header.run_id, header.started, matrix, target, folder, suite, scope)
+        where = header.run_id, header.started, matrix, target, folder, suite, scope
+        origin = Origin(*where, header.finished, header.invocation, header.models)
         yield TargetRun(header.lab, name, origin, header.models, cases)

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.oracle.tolerance import after_unseen_flips, tolerance, unfit_dtype
+from conformance.oracle.tolerance import after_unseen_flips, spread, tolerance, unfit_dtype
 from conformance.oracle.trace import Expected, Finding, Judged
+from conformance.results.visible_faults import FaultKind, VisibleFault
 from conformance.worker.protocol.decoding import Observed
 from conformance.worker.protocol.verdicts import Blame, Evidence
 
@@ -68,7 +69,21 @@ class Choices:
             elif (count := int((depths > allowed.near_tie).sum())) < len(steps):
                 why_not_all = f"rounding to {expected.dtype} would explain any token"
         judged = Judged(expected.name, count, due, why_not_all=why_not_all)
-        return Finding(problem, used, judged=judged)
+        return Finding(problem, used, judged=judged, visible_faults=self._visible_gap(steps))
+
+    def _visible_gap(self, steps: list[int]) -> tuple[VisibleFault, ...]:
+        """The widest limit at any of these steps."""
+        if not steps:
+            return ()
+        allowed, expected = self._allowed, self._expected
+        limits = np.maximum(allowed.near_ties, allowed.may_flip * allowed.near_tie_at_a_flip)
+        fault = VisibleFault(
+            kind=FaultKind.TOKEN_GAP,
+            size=limits[steps].max(),
+            spread=spread(expected.trace),
+            is_floor=expected.control is None,
+        )
+        return (fault,)
 
     def _gap(self, step: int, token: int) -> float:
         expected = self._expected

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance.oracle.free_paths import FreePath
+from conformance.oracle.free_paths import FreePath, least_rate
 from conformance.oracle.sampler_stages import Steps, kept, steps_of
 from conformance.oracle.sampling import FALSE_ALARM_RATE
 from conformance.oracle.tolerance import unfit_dtype
 from conformance.oracle.trace import Finding, Judged, worst
+from conformance.results.visible_faults import FaultKind, VisibleFault
 from conformance.worker.protocol.records import Floats
 from conformance.worker.protocol.replies import EngineSampler, ReplyAbilities
 
@@ -49,7 +50,8 @@ def judge_allowed(replies: list[FreePath], can: ReplyAbilities) -> Finding:
         count = f"{outside} of {due:,} sampled tokens lie outside their allowed set."
         found = replace(found, problem=f"{found.problem} {count}")
     why = "rounding would explain any token at the others"
-    return replace(found, judged=Judged("the replies with a cut", telling, due, "draw", why))
+    judged = Judged("the replies with a cut", telling, due, "draw", why)
+    return replace(found, judged=judged, visible_faults=least_rate(FaultKind.STRAY_DRAWS, telling))
 
 
 def strays_if_ignored(replies: list[FreePath], can: ReplyAbilities) -> float:
@@ -151,7 +153,10 @@ def judge_distributions(groups: dict[str, list[Drawn]]) -> Finding:
             f"{limit:.0f}."
         )
         findings.append(Finding(problem if nats > limit else None, max(nats, 0.0) / limit))
-    return worst(findings)
+    # The largest group has all draws.
+    heat = least_heat_seen(max(groups.values(), key=len, default=[]), groups)
+    visible = (VisibleFault(kind=FaultKind.TEMPERATURE, size=heat),) if heat else ()
+    return replace(worst(findings), visible_faults=visible)
 
 
 def least_heat_seen(replies: list[Drawn], groups: dict[str, list[Drawn]]) -> float | None:

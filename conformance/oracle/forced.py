@@ -14,12 +14,14 @@ from conformance.oracle.tolerance import (
     Tolerance,
     after_unseen_flips,
     first_non_finite,
+    spread,
     step_errors,
     tail_errors,
     tolerance,
     unfit_dtype,
 )
 from conformance.oracle.trace import Expected, Finding, Judged, worst
+from conformance.results.visible_faults import FaultKind, VisibleFault
 from conformance.worker.protocol.decoding import Observed, Trace
 from conformance.worker.protocol.records import Floats
 from conformance.worker.protocol.verdicts import Blame, Cause, Evidence
@@ -55,7 +57,32 @@ def judge_forced(expected: Expected, observed: Observed, *, steps: int | None = 
     if finding.problem and not expected.cache_agrees:
         also = "Stock transformers' cached decoding in fp32 on the CPU is wrong too."
         finding = replace(finding, problem=f"{finding.problem} {also}", blame=Blame.TRANSFORMERS)
-    return _with_detail(replace(finding, judged=judged), expected, trace, truth, allowed)
+    visible = () if finding.problem else _visible_error(expected, observed, truth)
+    finding = replace(finding, judged=judged, visible_faults=visible)
+    return _with_detail(finding, expected, trace, truth, allowed)
+
+
+def _visible_error(
+    expected: Expected, observed: Observed, truth: Trace
+) -> tuple[VisibleFault, ...]:
+    """The error at every step that fails the widest limits, even if it undoes the device's own."""
+    is_held = observed.is_routing_held
+    allowed = (None if is_held else after_unseen_flips(expected)) or tolerance(expected, is_held)
+    errors = step_errors(observed.trace, truth)
+    if not len(own := np.delete(errors, observed.unseen)):
+        return ()
+    size = np.delete(_step_limits(errors, allowed) + errors, observed.unseen).min()
+    if allowed.may_flip.any():  # the fault decides which steps are excused
+        size = max(size, allowed.flip + own.max())
+    if len(own) >= _STEPS_FOR_A_MEDIAN:
+        size = min(size, allowed.median + np.quantile(own, 0.5, method="higher"))
+    fault = VisibleFault(
+        kind=FaultKind.LOGIT_ERROR,
+        size=size,
+        spread=spread(truth),
+        is_floor=expected.control is None,
+    )
+    return (fault,)
 
 
 def unusable_scores(expected: Expected, observed: Observed, steps: int | None) -> Finding | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from conformance.oracle.trace import Expected
+from conformance.results.visible_faults import FaultKind, VisibleFault
 from conformance.worker.protocol.decoding import Trace
 from conformance.worker.protocol.replies import FreeReply, Wanted
 
@@ -18,6 +19,12 @@ class FreePath(NamedTuple):
     wanted: Wanted
     reply: FreeReply
     path: Expected
+
+
+def least_rate(kind: FaultKind, tokens: int) -> tuple[VisibleFault, ...]:
+    """The rate of wrong tokens that 95% of runs meet, if each of so many would show one."""
+    one_in = tokens // LEAST_FAULTS
+    return (VisibleFault(kind=kind, size=1 / one_in),) if one_in else ()
 
 
 def why_too_short(written: int, due: int) -> str | None:

@@ -20,6 +20,17 @@ def uncertainty(sums: ErrorSums, standard_errors: float = STANDARD_ERRORS) -> fl
     return standard_errors * math.sqrt(sums.scatter) / sums.signal
 
 
+def visible_gain(sums: ErrorSums, limit: float) -> float:
+    """The added gain that exceeds this limit, whichever its sign.
+
+    It must outweigh the gain that is there, and the uncertainty that it adds itself. For that, the
+    weights keep each element's part of the signal under 1.
+    """
+    own = max(abs(sums.slope), abs(sums.slope - sums.ideal_slope)) / sums.signal
+    left = 1 - STANDARD_ERRORS / math.sqrt(sums.signal)
+    return (limit + own) / left if left > 0 else math.inf
+
+
 def relative_error(sums: ErrorSums) -> float:
     return math.sqrt(sums.error / sums.signal) if sums.signal else 0.0
 

@@ -1,10 +1,19 @@
 """Judge each module's own error against the control's at the same place."""
 
 import math
+from typing import NamedTuple
 
-from conformance.oracle.gain import gain_of, in_words, percent, relative_error, uncertainty
+from conformance.oracle.gain import (
+    gain_of,
+    in_words,
+    percent,
+    relative_error,
+    uncertainty,
+    visible_gain,
+)
 from conformance.oracle.trace import Finding, Judged
 from conformance.results.inner_errors import ModuleError
+from conformance.results.visible_faults import FaultKind, VisibleFault
 from conformance.worker.protocol.dtypes import ROUNDING_OF_EPSILON
 from conformance.worker.protocol.records import StrEnum
 from conformance.worker.protocol.verdicts import Cause
@@ -69,6 +78,38 @@ def judge_modules(
     return list(worst.values())
 
 
+def visible_module_gain(
+    replays: Replays, epsilon: float, is_fp32_control: bool = False
+) -> tuple[VisibleFault, ...]:
+    """The gain that would show in any one of the compared tensors, in its sharper phase."""
+    controls, sizes = _controls(replays, is_fp32_control), dict[str, float]()
+    for each in replays.device.errors:
+        sums = each.sums
+        limits = _limits(sums, controls.get(each.site, []), epsilon)
+        size = limits.noise + relative_error(sums)
+        size = min(size, visible_gain(sums, limits.gain)) if sums.signal else size
+        sizes[each.site] = min(size, sizes.get(each.site, size))
+    if not sizes or not math.isfinite(size := max(sizes.values())):
+        return ()
+    return (VisibleFault(kind=FaultKind.MODULE_GAIN, size=size, is_floor=not replays.control),)
+
+
+class _Limits(NamedTuple):
+    gain: float
+    noise: float
+    row: float
+
+
+def _limits(sums: ErrorSums, controls: list[ErrorSums], epsilon: float) -> _Limits:
+    once = ROUNDING_OF_EPSILON * epsilon
+    noise = max([once, *map(relative_error, controls)])
+    row = max([once, *(each.worst for each in controls)])
+    bias = max((abs(gain_of(each)) for each in controls), default=0.0)
+    gain = GAIN_OF_EPSILON * epsilon + bias + (uncertainty(sums) if sums.signal else 0.0)
+    limits = gain, NOISE_FACTOR * noise, WORST_ROW_FACTOR * row
+    return _Limits(*(max(limit, LEAST_LIMIT) for limit in limits))
+
+
 def _measured(
     sums: ErrorSums, controls: list[ErrorSums], epsilon: float
 ) -> tuple[float, float, Measure]:
@@ -76,21 +117,12 @@ def _measured(
         return math.inf, LEAST_LIMIT, Measure.NOT_FINITE if sums.non_finite else Measure.INEXACT
     if not sums.signal:  # identical
         return 0.0, LEAST_LIMIT, Measure.NOISE
-    once = ROUNDING_OF_EPSILON * epsilon
-    noise = max([once, *map(relative_error, controls)])
-    row = max([once, *(each.worst for each in controls)])
-    bias = max((abs(gain_of(each)) for each in controls), default=0.0)
-    gain = gain_of(sums)
+    gain, limits = gain_of(sums), _limits(sums, controls, epsilon)
     tests = [
-        (
-            abs(gain),
-            GAIN_OF_EPSILON * epsilon + bias + uncertainty(sums),
-            Measure.HIGH if gain > 0 else Measure.LOW,
-        ),
-        (relative_error(sums), NOISE_FACTOR * noise, Measure.NOISE),
-        (sums.worst, WORST_ROW_FACTOR * row, Measure.WORST_ROW),
+        (abs(gain), limits.gain, Measure.HIGH if gain > 0 else Measure.LOW),
+        (relative_error(sums), limits.noise, Measure.NOISE),
+        (sums.worst, limits.row, Measure.WORST_ROW),
     ]
-    tests = [(error, max(limit, LEAST_LIMIT), measure) for error, limit, measure in tests]
     if tests[0][0] > max(
         tests[0][1], relative_error(sums) / 2
     ):  # the gain is the reason for the others

@@ -1,14 +1,15 @@
 """Judge each operator's noise and gain. docs/operators-and-layers.md gives the reasons."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
-from conformance.oracle.gain import STANDARD_ERRORS, gain_of, in_words, uncertainty
+from conformance.oracle.gain import STANDARD_ERRORS, gain_of, in_words, uncertainty, visible_gain
 from conformance.oracle.trace import Finding, Judged
 from conformance.results.inner_errors import OperatorError, rounded
+from conformance.results.visible_faults import FaultKind, VisibleFault, largest
 from conformance.worker.protocol.verdicts import Cause
 from conformance.worker.protocol.watching import ErrorSums, OperatorCalls
 
@@ -145,7 +146,19 @@ def judge_operators(operators: list[JudgedOperator]) -> Finding:
         problem += f" {others} other operator{' is' if others == 1 else 's are'} wrong too."
     used = first.worst.used if math.isfinite(first.worst.used) else None
     cause = Cause.NON_FINITE if first.worst.calls.sums.non_finite else Cause.MISMATCH
-    return Finding(problem, used, cause, judged=judged)
+    visible = () if problem else largest(_visible_gains(operators))
+    return Finding(problem, used, cause, judged=judged, visible_faults=visible)
+
+
+def _visible_gains(operators: list[JudgedOperator]) -> Iterator[VisibleFault]:
+    """For each operator, the gain in all of its calls that would show, as gain or as noise."""
+    for calls in (each.pooled.calls for each in operators):
+        if (sums := calls.sums).signal and sums.ideal_error:
+            limits = limits_of(sums, calls.epsilon)
+            noise = limits.noise * math.sqrt(sums.ideal_error) + math.sqrt(sums.error)
+            size = min(visible_gain(sums, limits.gain), noise / math.sqrt(sums.signal))
+            kind = FaultKind.PRODUCT_GAIN if calls.is_product else FaultKind.OPERATOR_GAIN
+            yield VisibleFault(kind=kind, size=size)
 
 
 def _pooled(first: OperatorCalls, second: OperatorCalls) -> OperatorCalls:

@@ -3,7 +3,9 @@
 import numpy as np
 
 from conformance.oracle.evidence import is_flat
+from conformance.oracle.free_paths import least_rate
 from conformance.oracle.trace import Finding, Judged
+from conformance.results.visible_faults import FaultKind
 from conformance.worker.protocol.records import Floats
 from conformance.worker.protocol.sampling import Draws, Sampler
 from conformance.worker.protocol.verdicts import Cause
@@ -52,7 +54,8 @@ def judge_draws(draws: Draws, sampler: Sampler, due: int) -> Finding:
         f"With {sampler}, the {count} sampled tokens do not follow their distribution. The "
         f"Kolmogorov-Smirnov distance is {distance:.2g}; chance explains at most {limit:.2g}."
     )
-    return Finding(problem if distance > limit else None, distance / limit, judged=judged)
+    visible, used = least_rate(FaultKind.STRAY_DRAWS, count), distance / limit
+    return Finding(problem if used > 1 else None, used, judged=judged, visible_faults=visible)
 
 
 def judge_seed(first: Draws, second: Draws) -> Finding:

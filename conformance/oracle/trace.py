@@ -1,12 +1,13 @@
 """The oracle's inputs and its findings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from conformance.results.case import Detail
 from conformance.results.reproduction import Unsupported
+from conformance.results.visible_faults import VisibleFault, largest
 from conformance.worker.protocol.decoding import ForcedPath, Trace
 from conformance.worker.protocol.exchanges import ApiRequest
 from conformance.worker.protocol.truth import TruePath
@@ -76,14 +77,19 @@ class Finding:
     judged: Judged | None = None  # without it, a finding can fail a case but not pass one
     breach: Breach | None = field(default=None, compare=False)
     unsupported: Unsupported | None = None  # a clean refusal, which is neither green nor red
+    visible_faults: tuple[VisibleFault, ...] = field(default=(), compare=False)
 
 
 def worst(findings: list[Finding]) -> Finding:
-    """A problem with no number, else the finding that used most of its tolerance."""
+    """A problem with no number, else the finding that used most of its tolerance.
+
+    Its visible faults are those that hold for all of the findings.
+    """
 
     def severity(finding: Finding) -> tuple[bool, float]:
         unmeasured = np.inf if finding.problem else -1.0
         used = finding.tolerance_used
         return finding.problem is not None, unmeasured if used is None else used
 
-    return max(findings, key=severity)
+    visible = largest(fault for finding in findings for fault in finding.visible_faults)
+    return replace(max(findings, key=severity), visible_faults=visible)

@@ -1,5 +1,7 @@
 """The pytest plugin. Until a matrix is asked for, it adds its options and does nothing else."""
 
+import argparse
+
 import pytest
 
 
@@ -38,6 +40,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="compute",
         help="require: compute no reference, and take those that another machine stored",
     )
+    # From our own commands that write a matrix: how they were called, as an `Invocation`.
+    group.addoption("--conformance-invocation", help=argparse.SUPPRESS)
 
 
 def pytest_configure(config: pytest.Config) -> None:

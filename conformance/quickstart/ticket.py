@@ -15,11 +15,11 @@ from conformance.results.wording.markdown import block, code, table
 from conformance.results.wording.phrases import share
 
 
-def write_ticket(run: Run, folder: Path, command: str) -> Path | None:
+def write_ticket(run: Run, folder: Path) -> Path | None:
     """None if it cannot be written: the verdict matters more, so that is only a warning."""
     file = folder / f"ticket-{run.header.run_id}.md"
     try:
-        write_atomically(file, ("\n\n".join(_paragraphs(run, folder, command)) + "\n").encode())
+        write_atomically(file, ("\n\n".join(_paragraphs(run, folder)) + "\n").encode())
     except OSError as error:
         print(
             f"WARNING: no report for a ticket: {error.filename}: {error.strerror}.", file=sys.stderr
@@ -28,7 +28,7 @@ def write_ticket(run: Run, folder: Path, command: str) -> Path | None:
     return file
 
 
-def _paragraphs(run: Run, folder: Path, command: str) -> Iterator[str]:
+def _paragraphs(run: Run, folder: Path) -> Iterator[str]:
     explanations, _ = read_explanations(folder)
     red = [cell for cell in cells_of(run) if cell.verdict in (Verdict.FAIL, Verdict.ERROR)]
     first = red[0].worst
@@ -40,8 +40,11 @@ def _paragraphs(run: Run, folder: Path, command: str) -> Iterator[str]:
             "the trusted one. The device does not cause that difference."
         )
     else:
-        yield "llm-conformance compared the model on this device with itself in fp32 on a CPU:"
-    yield block(command, "sh")
+        yield "llm-conformance compared the model on this device with itself in fp32 on a CPU."
+    if invocation := run.header.invocation:
+        yield block(invocation.command, "python" if invocation.in_python else "sh")
+        if invocation.needs:
+            yield block("\n".join(invocation.needs))
     setup = {
         "model": run.header.models[first.model].source,
         "target": f"{target.device} through {target.stack}",

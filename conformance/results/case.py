@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializ
 from conformance.results.inner_errors import ModuleError, OperatorError, rounded
 from conformance.results.quality import Nats, Quality, Share
 from conformance.results.reproduction import RequestToRepeat, Unsupported
+from conformance.results.visible_faults import VisibleFault
 from conformance.worker.protocol.placement import Compilations, Timing
 from conformance.worker.protocol.verdicts import Blame, Cause, Evidence
 
@@ -151,6 +152,8 @@ class Case(CaseId):
     evidence: _OrLater[Evidence] = None
     steps_judged: int | None = None
     gaps: list[str] = []  # a sentence for each thing that a pass should cover and does not
+    visible_faults: tuple[VisibleFault, ...] = ()  # of a pass: the least that would have failed it
+    excluded: bool = False  # of a skip: the check applies, and the matrix leaves it out
     model_digest: str | None = None
     reference_digest: str | None = None
     seconds: float = 0.0

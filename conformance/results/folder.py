@@ -16,6 +16,7 @@ from conformance.results.case import Case, CaseId, Verdict
 from conformance.results.earlier_runs import StoredSecrets
 from conformance.results.features import blamed, plain_identity
 from conformance.results.files import write_atomically
+from conformance.results.invocation import Invocation
 from conformance.results.scope import Scope
 from conformance.results.secrets.harmless import Place
 from conformance.results.secrets.scrubber import Scrubber, without_query
@@ -96,6 +97,7 @@ class Header(BaseModel):
     finished: AwareDatetime | None = None
     matrix: str = ""
     matrix_file: str | None = None  # its path, unless it is a shipped one
+    invocation: Invocation | None = None  # older runs have none
     models: dict[str, ModelRecord] = {}
     targets: dict[str, TargetRecord] = {}
     settings_digest: str | None = None  # of the settings that a resumed run must keep
@@ -109,6 +111,7 @@ class Header(BaseModel):
     def hide_secrets(self, scrubber: Scrubber) -> None:
         self.lab = scrubber.text(self.lab)
         self.matrix_file = self.matrix_file and scrubber.text(self.matrix_file)
+        self.invocation = self.invocation and self.invocation.without_secrets(scrubber)
         for model in self.models.values():
             model.source = model.source and without_query(scrubber.text(model.source))
         self.targets = {name: each.without_secrets(scrubber) for name, each in self.targets.items()}

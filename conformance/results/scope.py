@@ -8,6 +8,8 @@ class Scope(BaseModel):
 
     models: dict[str, list[str]] = {}  # the dtypes of each
     checks: dict[str, list[str]] = {}  # by dtype; a lab's own only where `checks` names them
+    # By dtype, the shipped checks that apply and that the matrix does not list. Older runs lack it.
+    unlisted: dict[str, list[str]] | None = None
 
     def has_cell(self, model: str, dtype: str) -> bool:
         return dtype in self.models.get(model, ())

@@ -78,7 +78,7 @@ def assert_nothing_is_written(finished):
     """Returns the names of the files that were searched."""
     folder, out = finished.folder, finished.folder.parent / "out"
     report = execute([*COMMAND, "report", folder, "--out", out / "site"], CHECKOUT)
-    assert write_ticket(read_run(folder), folder, "conformance run")
+    assert write_ticket(read_run(folder), folder)
     files = [file for each in (folder, out) for file in each.rglob("*") if file.is_file()]
     assert {".xml", ".html", ".md", ".jsonl"} <= {file.suffix for file in files}
     written = {str(file): file.read_text("utf-8", "replace") for file in files}

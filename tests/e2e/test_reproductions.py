@@ -87,7 +87,7 @@ def test_a_started_server_can_be_started_again(finished, tmp_path):
 def test_each_report_has_the_line_and_none_has_the_key(finished):
     found = finished.case(target="running", check="stream")["reproduction"]
     junit = finished.folder.parent / "junit.xml"
-    ticket = write_ticket(read_run(finished.folder), finished.folder, "conformance run")
+    ticket = write_ticket(read_run(finished.folder), finished.folder)
     pages = (finished.folder / "dashboard").rglob("*.html")
     reports = {
         "terminal": finished.output,

@@ -93,7 +93,7 @@ def test_red_software_hides_no_fault_of_the_device(tmp_path):
     assert verdict_of(run).plain.startswith(
         "FAIL: m on t fails decode in bf16 (mismatch). It also fails software (software-differs)"
     )
-    ticket = write_ticket(run, tmp_path, "conformance check m").read_text(encoding="utf-8")
+    ticket = write_ticket(run, tmp_path).read_text(encoding="utf-8")
     for words in ("software: llama.py differs.", "decode: Far off.", "0.9 (modified: 1 file)"):
         assert words in ticket
     assert "The device does not cause that difference." in ticket

@@ -5,10 +5,16 @@ from typing import NamedTuple
 from conformance.execution.cell import fp32
 from conformance.execution.cell.cell import Cell, no_reference
 from conformance.execution.inside.watching import require_watched
-from conformance.oracle.modules import are_within_limits, judge_modules, too_noisy
+from conformance.oracle.modules import (
+    are_within_limits,
+    judge_modules,
+    too_noisy,
+    visible_module_gain,
+)
 from conformance.references import baselines
 from conformance.references.baselines import Baseline
 from conformance.results.inner_errors import ModuleError
+from conformance.results.visible_faults import VisibleFault
 from conformance.results.wording.phrases import some_of
 from conformance.supervisor.errors import WorkerError
 from conformance.worker.protocol.decoding import ForcedPath
@@ -28,6 +34,7 @@ class ComparedModules(NamedTuple):
     modules: int  # how many the reference ran
     effect: WatchEffect
     is_tf32: bool  # some are over their limits, and the device's TF32 explains that
+    visible_faults: tuple[VisibleFault, ...]
 
 
 def why_hidden(cell: Cell) -> str | None:
@@ -72,4 +79,5 @@ def compare_modules(cell: Cell, paths: list[ForcedPath], private: bool = False) 
             "missed."
         )
     suspects = judged(baseline, replays)
-    return ComparedModules(suspects, replays.device.modules, recorded.effect, is_tf32)
+    visible = visible_module_gain(replays, epsilon, baseline.is_fp32_control)
+    return ComparedModules(suspects, replays.device.modules, recorded.effect, is_tf32, visible)

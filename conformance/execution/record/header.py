@@ -8,9 +8,15 @@ from conformance.execution.record.scope import scopes_of
 from conformance.matrix.cells import Matrix
 from conformance.results.case import CaseId
 from conformance.results.folder import Header, ModelRecord, TargetRecord, new_run_id, now
+from conformance.results.invocation import Invocation
 
 
-def new_header(matrix: Matrix, planned: list[CaseId], inputs: dict[str, str]) -> Header:
+def new_header(
+    matrix: Matrix,
+    planned: list[CaseId],
+    inputs: dict[str, str],
+    invocation: Invocation | None = None,
+) -> Header:
     """Sources, options and variables are recorded as they are written, unexpanded."""
     document, written = matrix.document, matrix.as_written
     models, targets, is_shipped = {}, {}, matrix.file.parent == shipped.MATRICES
@@ -41,6 +47,7 @@ def new_header(matrix: Matrix, planned: list[CaseId], inputs: dict[str, str]) ->
         started=now(),
         matrix=matrix.file.stem if is_shipped else matrix.file.name,
         matrix_file=None if is_shipped else str(matrix.file),
+        invocation=invocation,
         models=models,
         targets=targets,
         settings_digest=settings_digest(matrix),

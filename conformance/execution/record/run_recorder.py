@@ -31,6 +31,7 @@ from conformance.results.folder import (
     refuse_if_taken,
 )
 from conformance.results.folder_lock import RunFolderLock
+from conformance.results.invocation import Invocation
 from conformance.results.wording.phrases import some_of
 from conformance.results.wording.text import one_line
 from conformance.supervisor import environments
@@ -51,6 +52,7 @@ class RunRecorder:
         here: Path,
         resume: bool,
         own_checks: Mapping[str, Path] | None = None,
+        invocation: Invocation | None = None,
     ) -> None:
         """`own_checks` has the file of each of the lab's checks. Raises RunFolderError."""
         self.earlier: Run | None = None  # what is resumed
@@ -58,7 +60,7 @@ class RunRecorder:
         self.must_stop: str | None = None
         self.warning: str | None = None
         self._matrix, self._folder, self._here = matrix, folder, here
-        self._own_checks = own_checks or {}
+        self._own_checks, self._invocation = own_checks or {}, invocation
         self._folder_lock: RunFolderLock | None = None
         self._writing = threading.RLock()  # events arrive on other threads too
         self._is_mixed = False
@@ -80,7 +82,7 @@ class RunRecorder:
                 header.settings_digest = settings_digest(self._matrix)
                 header.inputs = self._inputs(header.planned)
         else:
-            header = new_header(self._matrix, planned, self._inputs(planned))
+            header = new_header(self._matrix, planned, self._inputs(planned), self._invocation)
         header.finished = None
         folder = self._folder or self._here / "reports" / "runs" / header.run_id
         self._folder_lock = self._folder_lock or RunFolderLock(folder)
