@@ -64,7 +64,7 @@ class Origin:
         return {
             "stack": target.stack,
             **{f"options.{name}": json.dumps(value) for name, value in target.options.items()},
-            **{f"env.{name}": str(value) for name, value in target.env.items()},
+            **{f"env.{name}": str(value) or "(empty)" for name, value in target.env.items()},
             **{name: ", ".join(getattr(target, name)) for name in lists if getattr(target, name)},
         }
 
