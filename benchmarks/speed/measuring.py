@@ -19,8 +19,14 @@ class Cost:
         return f"{self.seconds:6.1f} s  {self.cpu_seconds:6.1f} CPU s  {self.megabytes:5.0f} MB"
 
 
-def cost_of(command: Sequence[object], folder: str, status: int = 0, **variables: str) -> Cost:
-    """Linux only."""
+def cost_of(
+    command: Sequence[object],
+    folder: str,
+    status: int = 0,
+    look: Callable[[int], None] | None = None,
+    **variables: str,
+) -> Cost:
+    """Linux only. While the command runs, `look` is given its process id twice a second."""
     with tempfile.TemporaryFile("w+") as output:
         started = time.monotonic()
         process = subprocess.Popen(
@@ -30,6 +36,9 @@ def cost_of(command: Sequence[object], folder: str, status: int = 0, **variables
             stdout=output,
             stderr=output,
         )
+        while look and not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            look(process.pid)
+            time.sleep(0.5)
         _, ending, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - started
         process.returncode = os.waitstatus_to_exitcode(ending)
