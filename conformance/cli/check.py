@@ -46,6 +46,7 @@ def execute(options: argparse.Namespace) -> int:
     from rich.console import Console
 
     from conformance.cli._launching import PYTEST_FLAGS, run_checks
+    from conformance.dashboard.statement.pages import statement_file
     from conformance.quickstart.verdict import show_checks, verdict_of
     from conformance.results.folder import holds_a_run, new_run_id, read_run
 
@@ -74,6 +75,8 @@ def execute(options: argparse.Namespace) -> int:
     console.out(f"\nDashboard: {folder / 'dashboard' / 'index.html'}")
     if ticket:
         console.out(f"Report for a ticket: {ticket}")
+    elif status == 0 and (statement := statement_file(run, folder)):
+        console.out(f"Conformance statement: {statement}")
     console.print(verdict_of(run), soft_wrap=True)
     return status
 
