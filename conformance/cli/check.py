@@ -59,7 +59,8 @@ def execute(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return 2
     invocation = f"--conformance-invocation={_invocation(options, matrix).model_dump_json()}"
-    arguments = [f"--conformance-out={folder}", invocation, "-qq", "--no-summary", *options.rest]
+    ours = [f"--conformance-out={folder}", invocation, "--conformance-each-verdict"]
+    arguments = [*ours, "-qq", "--no-summary", *options.rest]
     flags = [*options.flags, *PYTEST_FLAGS]
     status = run_checks(str(matrix), arguments, lambda words: unrecognized(words, flags))
     if not holds_a_run(folder):

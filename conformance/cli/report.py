@@ -32,9 +32,7 @@ def execute(options: argparse.Namespace) -> int:
     print(f"Dashboard: {index.absolute()}")
     print(f"Support matrix: {index.with_name('support.md').absolute()}, and support.csv beside it")
     print(f"Feature table: {index.with_name('features.md').absolute()}")
-    print(
-        f"Conformance statements: {index.with_name('statements').absolute()}, one for each target"
-    )
+    print(f"A conformance statement for each target: {index.with_name('statements').absolute()}")
     return 0
 
 

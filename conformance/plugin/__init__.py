@@ -42,6 +42,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     # From our own commands that write a matrix: how they were called, as an `Invocation`.
     group.addoption("--conformance-invocation", help=argparse.SUPPRESS)
+    # From `conformance check`: somebody waits for the verdicts, so each is printed as it comes.
+    group.addoption("--conformance-each-verdict", action="store_true", help=argparse.SUPPRESS)
 
 
 def pytest_configure(config: pytest.Config) -> None:

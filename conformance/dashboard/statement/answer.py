@@ -79,7 +79,8 @@ def _finding(record: Record, is_partial: bool) -> tuple[Verdict, str, str]:
     if tally.known:
         finding = f"passed {tally.passed:,} of {due} and failed {tally.known:,} in known ways"
         return Verdict.KNOWN, "Known failures", f"{finding}, {scope}"
-    cases = "the 1 case that was" if tally.passed == 1 else f"all {due} that were"
+    few = {1: "the 1 case that was", 2: "both cases that were"}
+    cases = few.get(tally.passed, f"all {due} that were")
     return Verdict.PASS, "Partial pass" if is_partial else "Pass", f"passed {cases} run, {scope}"
 
 
@@ -145,7 +146,7 @@ def _about_runs(record: Record) -> Iterator[str]:
         yield "No single set-up earned all of these verdicts. Each one names its run."
     standing = record.standing
     if old := sum(map(standing.is_from_an_earlier_night, standing.origins.values())):
-        yield f"{counted(old, 'result')} from before the latest run did not run again, and stand."
+        yield f"The latest run did not repeat {counted(old, 'earlier red or known case')}."
     if record.has_older_runs and target.tally.tested:
         yield (
             "An earlier release recorded these results. It did not record its command, the size of "

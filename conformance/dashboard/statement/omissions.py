@@ -24,6 +24,12 @@ class Why(Enum):
     NOT_ASKED = auto()
 
 
+_UNSELECTED = Why.LEFT_OUT, "In the matrix, but not selected for this run."
+_UNLISTED = Why.LEFT_OUT, "Run by default, but this matrix does not list it."
+_UNFIXED = Why.LEFT_OUT, "It failed in an earlier run, and has not passed since."
+_OPTIONAL = Why.NOT_ASKED, "Run only on request, and this matrix does not ask for it."
+
+
 class Omission(NamedTuple):
     """`cases` is 0 where what is missing cannot be counted in cases."""
 
@@ -77,53 +83,31 @@ def _scopes(record: Record) -> list[Scope]:
 
 
 def _without_case(record: Record) -> Iterator[Omission]:
-    """What the matrix asks for or could ask for, and the runs have no row of."""
-    standing, scopes = record.standing, _scopes(record)
-    unselected: dict[Key, None] = {}
-    unlisted: dict[Key, None] = {}
-    cells: dict[Cell, None] = {}
-    present = set(record.cells)
+    """The checks that a cell has no row of, and the matrix's cells that have no row at all."""
+    scopes, present = _scopes(record), set(record.cells)
+    reasons: dict[Key, tuple[Why, str]] = {}
+    absent: dict[Cell, None] = {}
     for scope in scopes:
         for model, dtype in ((model, d) for model, its in scope.models.items() for d in its):
             if (model, dtype) not in present:
-                cells[model, dtype] = None
+                absent[model, dtype] = None
                 continue
-            unselected |= {(model, dtype, c): None for c in scope.checks.get(dtype, ())}
-            unlisted |= {(model, dtype, c): None for c in (scope.unlisted or {}).get(dtype, ())}
-    for cell in standing.grid.cells:
-        model, _, dtype = cell.cases[0].cell
-        unselected |= {(model, dtype, check): None for check in standing.missing_checks(cell)}
-        # Of these, one that has a row was skipped after it had failed.
-        if failed := [
-            c for c in standing.missing_checks(cell) if (model, dtype, c) in standing.cases
-        ]:
-            reason = "It failed in an earlier run, and has not passed since."
-            yield Omission(Why.LEFT_OUT, reason, [Extent(failed, where([(model, dtype)], present))])
-    if cells:
-        reason = "In the matrix, but not selected for this run."
-        yield Omission(Why.LEFT_OUT, reason, [Extent([], where(cells, [*present, *cells]))])
-    left = [key for key in unlisted if key not in standing.cases and key not in unselected]
-    usual = {key for key in left if key[2] not in CHECKS or CHECKS[key[2]].by_default}
-    for why, reason, keys in (
-        (
-            Why.LEFT_OUT,
-            "In the matrix, but not selected for this run.",
-            [key for key in unselected if key not in standing.cases],
-        ),
-        (
-            Why.LEFT_OUT,
-            "Run by default, but this matrix does not list it.",
-            [key for key in left if key in usual],
-        ),
-        (
-            Why.NOT_ASKED,
-            "Run only on request, and this matrix does not ask for it.",
-            [key for key in left if key not in usual],
-        ),
-    ):
-        if keys:
-            yield _of_cases(record, why, reason, keys)
-    named = {check for _, _, check in (*standing.cases, *unselected, *unlisted)}
+            for check in (scope.unlisted or {}).get(dtype, ()):
+                is_usual = check not in CHECKS or CHECKS[check].by_default
+                reasons.setdefault((model, dtype, check), _UNLISTED if is_usual else _OPTIONAL)
+            reasons |= {(model, dtype, check): _UNSELECTED for check in scope.checks.get(dtype, ())}
+    reasons = {key: why for key, why in reasons.items() if key not in record.standing.cases}
+    for cell in record.standing.grid.cells:
+        for check in record.standing.missing_checks(cell):
+            key = cell.cases[0].model, cell.cases[0].dtype, check
+            reasons[key] = _UNFIXED if key in record.standing.cases else _UNSELECTED
+
+    if absent:
+        yield Omission(*_UNSELECTED, [Extent([], where(absent, [*present, *absent]))])
+    for reason in dict.fromkeys(reasons.values()):
+        yield _of_cases(record, *reason, [key for key, its in reasons.items() if its == reason])
+    named = {check for _, _, check in (*record.standing.cases, *reasons)}
+    named |= {check for scope in scopes for its in scope.checks.values() for check in its}
     if others := [check for check in CHECKS if check not in named]:
         yield Omission(Why.NOT_ASKED, _why_no_case(record, scopes), [Extent(others, "")])
 

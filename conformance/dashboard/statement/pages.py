@@ -40,9 +40,7 @@ class Statement:
         """What passing means, for each check that the page names."""
         named = {case.check for case in self.record.cases}
         named |= {c for each in self.omissions for extent in each.extents for c in extent.checks}
-        shipped = {
-            name: check.test.__doc__ or "" for name, check in CHECKS.items() if name in named
-        }
+        shipped = {name: CHECKS[name].test.__doc__ or "" for name in CHECKS if name in named}
         return shipped | dict.fromkeys(sorted(named - set(CHECKS)), "A check of the lab's own.")
 
     @property
