@@ -11,6 +11,7 @@ from pathlib import Path
 
 from conformance.results.case import Case, CaseId, Detail, KnownEntry
 from conformance.results.folder import Header, ModelRecord, TargetRecord
+from conformance.results.invocation import Invocation
 from conformance.results.quality import Quality
 from conformance.results.reproduction import RequestToRepeat, Unsupported
 from conformance.results.scope import Scope
@@ -161,6 +162,10 @@ def _write_server(folder: Path, nights: int) -> None:
 def _write(folder: Path, header: Header, results: list[dict]) -> None:
     run = folder / header.run_id
     run.mkdir(parents=True)
+    header.finished = header.started + timedelta(minutes=40)
+    header.invocation = Invocation(
+        command=f"conformance run {header.matrix}", files=[header.matrix]
+    )
     (run / "run.json").write_text(header.model_dump_json(), encoding="utf-8")
     with open(run / "cases.jsonl", "w", encoding="utf-8") as file:
         for case, result in zip(header.planned, results, strict=True):

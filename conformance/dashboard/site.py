@@ -21,6 +21,7 @@ from conformance.dashboard.explained import Explanations
 from conformance.dashboard.findings import Findings, differing, models_of, stale_by_lab
 from conformance.dashboard.inside import operator_rows
 from conformance.dashboard.site_folder import refuse_foreign_site, replace_site
+from conformance.dashboard.statement.pages import statement_page, statement_pages
 from conformance.dashboard.trends import kl_trend, speed_rows
 from conformance.exports.features import FeatureTable
 from conformance.exports.support import SupportMatrix, kind_of, one_opinion
@@ -58,6 +59,7 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
     pages = chain(
         _target_pages(history, stale),
         _night_pages(history),
+        statement_pages(history),
         failure_pages(everything, explanations),
         [("index.html", "index.html", overview)],
     )
@@ -142,6 +144,7 @@ def _templates() -> jinja2.Environment:
         one_opinion=one_opinion,
         operator_rows=operator_rows,
         report=report,
+        statement_page=statement_page,
     )
     templates.filters.update(when=_when, number="{:,}".format, nats=nats, share=share, spans=_spans)
     return templates

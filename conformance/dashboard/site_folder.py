@@ -14,7 +14,7 @@ from conformance.exports.support import CSV_HEAD, MARKDOWN_MARK
 from conformance.results.files import write_atomically, write_together
 
 MANIFEST = ".llm-conformance-files.json"  # the digest of each file that we wrote, by its address
-_SUBFOLDERS = ("devices", "targets", "nights", "cases", "badges", "scripts")
+_SUBFOLDERS = ("devices", "targets", "nights", "cases", "statements", "badges", "scripts")
 _TOP_PAGES = ("index.html", "failures.html", "glossary.html")
 _FIRST_LINES = {
     "support.md": MARKDOWN_MARK,
@@ -32,9 +32,7 @@ def refuse_foreign_site(folder: Path) -> None:
     """Refuse to overwrite another site. Extra pages beside ours, like 404.html, may stay."""
     files = sorted(file for file in folder.glob("*.htm*") if file.suffix in (".htm", ".html"))
     pages = {file: text for file in files if file.is_file() and (text := file.read_bytes())}
-    foreign = [
-        file for file, text in pages.items() if not any(sign in text for sign in _OUR_MARKERS)
-    ]
+    foreign = [file for file, text in pages.items() if _is_foreign(text)]
     foreign = [
         file for file in foreign if file.name.lower() in _TOP_PAGES or len(foreign) == len(pages)
     ]
@@ -43,8 +41,16 @@ def refuse_foreign_site(folder: Path) -> None:
         if text and start.encode() not in text.partition(b"\n")[0]:
             foreign.append(folder / name)
     if foreign:
-        problem = f"{foreign[0].name} there is not a page that llm-conformance wrote"
-        raise FileExistsError(errno.EEXIST, problem, str(folder))
+        raise _refusal(folder, foreign[0].name)
+
+
+def _is_foreign(page: bytes) -> bool:
+    return bool(page) and not any(sign in page for sign in _OUR_MARKERS)
+
+
+def _refusal(folder: Path, address: str) -> FileExistsError:
+    problem = f"{address} there is not a page that llm-conformance wrote"
+    return FileExistsError(errno.EEXIST, problem, str(folder))
 
 
 def replace_site(folder: Path, files: Iterable[tuple[str, bytes]]) -> None:
@@ -55,6 +61,10 @@ def replace_site(folder: Path, files: Iterable[tuple[str, bytes]]) -> None:
         for address, content in files:
             written[address] = _digest(content)
             path = folder / address
+            # Only a statement has a name so plain that a page of the user's may have it too.
+            is_statement = address.startswith("statements/")
+            if is_statement and path.is_file() and _is_foreign(path.read_bytes()):
+                raise _refusal(folder, address)
             yield path.resolve() if path.is_symlink() else path, content
         # The old files stay listed until they are deleted, in case this build is stopped.
         yield folder / MANIFEST, json.dumps(earlier | written, indent=0).encode()

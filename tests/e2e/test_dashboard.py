@@ -83,7 +83,7 @@ def test_text_stays_text_and_names_stay_inside_the_site(page, tmp_path):
     site = report(tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
     pages = list(site.rglob("*.html"))
-    assert len(pages) == 7
+    assert len(pages) == 9
     for file in pages:
         page.goto(file.as_uri())
         assert page.locator("img, script:not(main > script)").count() == 0

@@ -47,6 +47,18 @@ def test_other_files_and_our_own_site_are_accepted(tmp_path, files):
     assert "Drawn from 1 run" in (site / "index.html").read_text(encoding="utf-8")
 
 
+def test_anothers_page_in_the_place_of_a_statement_is_refused(tmp_path, capsys):
+    site, command = report(tmp_path, {})
+    (site / "statements").mkdir()
+    (site / "statements" / "other.html").write_text(THEIRS)
+    assert main(command) == main(command) == 0
+    (site / "statements" / "t.html").write_text(THEIRS)
+    before = contents(site)
+    assert main(command) == 4
+    assert "statements/t.html there is not a page that" in capsys.readouterr().err
+    assert contents(site) == before
+
+
 def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
