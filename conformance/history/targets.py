@@ -4,7 +4,7 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 
@@ -33,11 +33,14 @@ class CaseHistory:
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # by the night's number
     last_pass: tuple[Case, Origin] | None = None
     failing_since: Origin | None = None
+    undecided_since: Origin | None = None  # the first of the errors since its last pass or fail
     last_decided: tuple[Case, Origin] | None = None
     flips: list[tuple[int, bool]] = field(default_factory=list)  # the night; did anything change
 
     def add(self, case: Case, origin: Origin, night: int) -> None:
         passes = case.verdict is Verdict.PASS
+        if case.verdict is Verdict.ERROR:
+            self.undecided_since = self.undecided_since or origin
         if not passes and case.verdict not in _FAILING:
             return
         if self.last_decided and passes != (self.last_decided[0].verdict is Verdict.PASS):
@@ -45,11 +48,21 @@ class CaseHistory:
             setups = [(each.versions, each.settings) for each in (its_origin, origin)]
             changed = setups[0] != setups[1] or changed_reference(earlier, case)
             self.flips.append((night, bool(changed)))
-        self.last_decided = case, origin
+        self.last_decided, self.undecided_since = (case, origin), None
         if passes:
             self.last_pass, self.failing_since = self.last_decided, None
         elif self.failing_since is None:
             self.failing_since = origin
+
+    def since(self, verdict: Verdict) -> Origin | None:
+        """The run since which the case has failed, or else has been undecided."""
+        if verdict is Verdict.ERROR:
+            return self.undecided_since
+        return self.failing_since if verdict in _FAILING else None
+
+    def had_run_before(self, night: int) -> bool:
+        untried = (Verdict.SKIP, Verdict.NOT_RUN)
+        return any(at < night and each not in untried for at, each in self.verdicts.items())
 
     def recent_failures(self, tonight: int) -> tuple[int, int]:
         """On how many of the last nights it failed, and on how many it ran."""
@@ -58,7 +71,7 @@ class CaseHistory:
 
     def is_flaky(self, tonight: int) -> bool:
         """Two flips are most often a break and its fix, unless they are quick and unexplained."""
-        recent = [flip for flip in self.flips if tonight - flip[0] < FLAKY_NIGHTS]
+        recent = [flip for flip in self.flips if 0 <= tonight - flip[0] < FLAKY_NIGHTS]
         if len(recent) != 2:
             return len(recent) > 2
         (there, explained), (back, also_explained) = recent
@@ -165,12 +178,25 @@ class TargetHistory:
 
     @cached_property
     def changes(self) -> Changes:
-        return compare(self.previous, self.night, self.earlier) if self.previous else Changes()
+        if self.previous is None:
+            return Changes()
+        return compare(self.previous, self.night, self.earlier, self.flaky)
 
     @cached_property
     def flaky(self) -> set[Key]:
         tonight = len(self.trend) - 1
         return {key for key in self.night.cases if self.case_histories[key].is_flaky(tonight)}
+
+    def flaky_with(self, night: Night) -> set[Key]:
+        """The cases that would be flaky if that night came next."""
+        found, number = set(), len(self.trend)
+        for key in night.cases.keys() & self.case_histories.keys():
+            so_far = self.case_histories[key]
+            extended = replace(so_far, flips=list(so_far.flips))
+            extended.add(night.cases[key], night.origins[key], number)
+            if extended.is_flaky(number):
+                found.add(key)
+        return found
 
 
 @dataclass

@@ -2,16 +2,18 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-from conformance.results.case import CellId
+from conformance.results.case import Case, CellId, Stage, Verdict
 from conformance.results.earlier_runs import StoredSecrets
 from conformance.results.files import write_atomically
 from conformance.results.folder import RunFolderError, secrets_of
 from conformance.results.inner_errors import ModuleError, OperatorError
 from conformance.results.wording.text import file_stem
+from conformance.worker.protocol.verdicts import Cause
 
 FOLDER = "explanations"
 
@@ -24,6 +26,7 @@ class Explanation(BaseModel):
     model: str
     target: str
     dtype: str
+    check: str | None = None  # the failure that was explained; earlier releases did not say
     summary: str
     modules: list[ModuleError] = []  # in order of execution
     script: str | None = None  # the name of a file in the same folder
@@ -41,6 +44,17 @@ class Explanation(BaseModel):
     @property
     def cell(self) -> CellId:
         return CellId(self.model, self.target, self.dtype)
+
+
+def case_to_explain(cases: Iterable[Case]) -> Case | None:
+    """Of a cell's failures, the first that a module can have caused; or else the first of all."""
+
+    def has_no_module(case: Case) -> bool:
+        is_of_no_device = case.cause in (Cause.SOFTWARE_DIFFERS, Cause.QUALITY_LOSS)
+        return is_of_no_device or case.stage not in (Stage.GENERATE, Stage.COMPARE)
+
+    failed = (case for case in cases if case.verdict in (Verdict.FAIL, Verdict.KNOWN))
+    return min(failed, key=has_no_module, default=None)
 
 
 def explanation_path(run_dir: Path, cell: CellId) -> Path:
