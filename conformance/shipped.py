@@ -15,6 +15,7 @@ _PACKAGED = PACKAGE / "data"
 _ROOT = _PACKAGED if _PACKAGED.is_dir() else PACKAGE.parent
 
 FIXTURES = _ROOT / "fixtures"
+CHECKS_MANUAL = _ROOT / "docs" / "checks.md"
 GLOSSARY = _ROOT / "docs" / "glossary.md"
 MATRICES = _ROOT / "matrices"
 TEMPLATES = _ROOT / "reports" / "templates"

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from conformance.cli import UsageError
 from conformance.cli._cell import add_cell_arguments, cell_named, matrix_of
+from conformance.matrix import names
 
 if TYPE_CHECKING:
-    from conformance.results.case import Case, CellId
+    from conformance.results.case import CellId
     from conformance.results.folder import Run
 
 HELP = "find where a red cell's wrong answer begins"
@@ -21,33 +22,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "bug report. Exits with 1 if the failure cannot be reproduced."
     )
     add_cell_arguments(parser)
+    parser.add_argument(
+        "--check", help="the case to explain (default: the first that a module can have caused)"
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
     from conformance.results.case import Verdict
 
     run, cases = cell_named(options)
-    if not any(case.verdict in (Verdict.FAIL, Verdict.KNOWN) for case in cases):
+    if not (failed := [c.check for c in cases if c.verdict in (Verdict.FAIL, Verdict.KNOWN)]):
         print(f"No case of {cases[0].cell} failed in this run, so there is nothing to explain.")
         errors = [case for case in cases if case.verdict is Verdict.ERROR]
         for case in errors[:1]:
             print(f"{case.check} could not be decided: {case.message}")
         return 1 if errors else 0
-    if (status := explain_cell(options.run, run, cases[0].cell, options.matrix)) == 0:
+    if (check := options.check and names.folded(options.check)) and check not in failed:
+        raise UsageError(f"--check: {check!r} did not fail; {names.suggestion(check, failed)}")
+    if (status := explain_cell(options.run, run, cases[0].cell, options.matrix, check)) == 0:
         print(f"Dashboard: {options.run / 'dashboard' / 'index.html'}")
     return status
 
 
-def explain_cell(folder: Path, run: "Run", cell: "CellId", moved_matrix: str | None) -> int:
+def explain_cell(
+    folder: Path, run: "Run", cell: "CellId", moved_matrix: str | None, check: str | None = None
+) -> int:
     """The cell has a case that failed. Returns an exit code."""
     from conformance.dashboard.site import write_site
     from conformance.explain.command import explain
     from conformance.history.archive import read_runs
-    from conformance.results.case import Verdict
+    from conformance.results.explanations import case_to_explain
 
-    failed = (c for c in run.cases if c.cell == cell and c.verdict in (Verdict.FAIL, Verdict.KNOWN))
-    # Prefer a failure that a module can have caused.
-    case = min(failed, key=_has_no_module)
+    case = case_to_explain(c for c in run.cases if c.cell == cell and c.check == (check or c.check))
+    assert case is not None
     matrix, plan = matrix_of(run, cell, moved_matrix)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -59,11 +66,3 @@ def explain_cell(folder: Path, run: "Run", cell: "CellId", moved_matrix: str | N
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be written ({error.strerror}).") from None
     return 0
-
-
-def _has_no_module(case: "Case") -> bool:
-    from conformance.results.case import Stage
-    from conformance.worker.protocol.verdicts import Cause
-
-    is_of_no_device = case.cause in (Cause.SOFTWARE_DIFFERS, Cause.QUALITY_LOSS)
-    return is_of_no_device or case.stage not in (Stage.GENERATE, Stage.COMPARE)

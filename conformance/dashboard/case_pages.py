@@ -1,15 +1,17 @@
 """The pages about failures, and what their templates may call."""
 
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from conformance.dashboard import glossary
+from conformance.dashboard.blame import culprit, device_of, software_of
 from conformance.dashboard.difference import parted
 from conformance.dashboard.explained import Explanations
-from conformance.dashboard.findings import Entry, Findings
+from conformance.dashboard.findings import Findings
 from conformance.dashboard.inside import bar_length, inside_of
+from conformance.dashboard.next_steps import RUN_DIR, advice_of, commands_of
 from conformance.dashboard.plots import step_plot
+from conformance.results.wording.causes import cause_in_words, result_in_words
 
 Page = tuple[str, str, dict[str, Any]]  # its address, its template, and what that is given
 
@@ -17,12 +19,15 @@ Page = tuple[str, str, dict[str, Any]]  # its address, its template, and what th
 def failure_pages(everything: Findings, explanations: Explanations) -> Iterator[Page]:
     for group in (*everything.failures, *everything.known):
         for entry in group.entries:
-            explained = explanations.of(entry)
+            found = explanations.of(entry)
+            own = found if found and found.case is entry.case else None
             values = {
                 "entry": entry,
                 "group": group,
-                "explained": explained,
-                "inside": inside_of(entry, explained),
+                "explained": own,
+                "explained_at": None if own or not found else found.case,
+                "inside": inside_of(entry, own),
+                "commands": commands_of(entry, is_explained=found is not None),
             }
             yield entry.page, "case.html", values
     yield "failures.html", "failures.html", {"findings": everything}
@@ -31,21 +36,17 @@ def failure_pages(everything: Findings, explanations: Explanations) -> Iterator[
 
 def template_globals() -> dict[str, Any]:
     return {
+        "RUN_DIR": RUN_DIR,
+        "advice_of": advice_of,
         "bar_length": bar_length,
+        "cause_in_words": cause_in_words,
+        "culprit": culprit,
         "defined": glossary.defined,
-        "explain": explain,
+        "described_checks": glossary.checks,
+        "device_of": device_of,
         "parted": parted,
-        "rerun": rerun,
+        "result_in_words": result_in_words,
+        "software_of": software_of,
         "step_plot": step_plot,
+        "terms_in": glossary.terms_in,
     }
-
-
-def rerun(entry: Entry) -> str:
-    """The command that reruns the whole cell, since a fault may depend on earlier checks."""
-    matrix = entry.origin.matrix or "MATRIX"
-    return shlex.join(["conformance", "run", matrix, "-k", f"[{entry.case.cell}]"])
-
-
-def explain(entry: Entry) -> str:
-    folder = entry.origin.folder.absolute() if entry.origin.folder else "RUN_DIR"
-    return shlex.join(["conformance", "explain", str(folder), *entry.case.cell])

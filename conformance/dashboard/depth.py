@@ -7,7 +7,7 @@ from conformance.dashboard.plots import LogScale, Point
 from conformance.results.inner_errors import ModuleError
 
 _COLUMNS = 400  # more would add to the page's size and not to the picture
-_LEAST, _MOST = 1e-3, 1e5  # ratios are clamped to this range, so that the limit stays visible
+_LEAST = 1e-3  # smaller ratios share one line, or they would take up most of the plot
 _LISTED = 12
 
 
@@ -25,14 +25,12 @@ class DepthPlot:
     ticks: list[tuple[float, int]]
     count: int
     per_point: int  # a point is the worst of so many modules
-    listed: list[tuple[int, ModuleError]]  # the worst, with their numbers
+    listed: list[tuple[int, ModuleError]]  # `first`, and then the worst, with their numbers
 
 
 def depth_plot(modules: list[ModuleError]) -> DepthPlot:
     count = len(modules)
-    sizes = [min(max(module.ratio, _LEAST), _MOST) for module in modules]
-    finite = [size for size, m in zip(sizes, modules, strict=True) if m.error is not None]
-    scale = LogScale.around([0.5, 1, *finite])
+    scale = LogScale.around([0.5, 1, *(module.ratio for module in modules)], _LEAST)
     first = next((at for at, module in enumerate(modules) if module.is_over), None)
     per_point = math.ceil(count / _COLUMNS)
 
@@ -40,7 +38,7 @@ def depth_plot(modules: list[ModuleError]) -> DepthPlot:
         return round(100 * (at + 0.5) / count, 2)
 
     def point(at: int) -> Point:
-        return x(at), 0 if modules[at].error is None else scale.y(sizes[at])
+        return x(at), scale.y(modules[at].ratio)
 
     def worst(span: range) -> int:
         return max(span, key=lambda at: modules[at].ratio)
@@ -50,7 +48,7 @@ def depth_plot(modules: list[ModuleError]) -> DepthPlot:
     # A NaN spreads to all later modules, so one mark per twentieth of the width is enough.
     spoilt = {20 * at // count: x(at) for at in reversed(drawn) if modules[at].error is None}
     starts = {module.phase: at for at, module in reversed(list(enumerate(modules)))}
-    ranked = sorted(range(count), key=lambda at: -modules[at].ratio)[:_LISTED]
+    ranked = sorted(range(count), key=lambda at: (at != first, -modules[at].ratio))[:_LISTED]
     return DepthPlot(
         ratios=[point(at) for at in drawn],
         non_finite=sorted(spoilt.values()),

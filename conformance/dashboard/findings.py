@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from conformance.dashboard.addresses import case_page
-from conformance.history.changes import Change, Changes
+from conformance.history.changes import Change, Changes, alike
 from conformance.history.nights import Key, Origin
 from conformance.history.signatures import grouped, signatures
-from conformance.history.targets import TargetHistory
+from conformance.history.targets import CaseHistory, TargetHistory
 from conformance.results.case import Case, Verdict
 from conformance.results.folder import ModelRecord
 from conformance.results.grid import CellSummary
 from conformance.results.stale import Stale, stale_entries
 from conformance.results.wording.phrases import counted, extent, some_of
 from conformance.results.wording.text import file_stem
+from conformance.worker.protocol.verdicts import Blame
+
+NEW, FIRST_RUN = "new", "first run"
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,44 @@ class Entry:
         return self.target.standing.origins[self.key]
 
     @property
-    def is_new(self) -> bool:
-        return self.key in self.target.changes.regressions
+    def cell(self) -> CellSummary:
+        return self.target.grid.rows[self.case.model][self.case.dtype]
+
+    @property
+    def model(self) -> ModelRecord:
+        return self.target.standing.models.get(self.case.model, ModelRecord())
+
+    @cached_property
+    def alike_in_cell(self) -> list[Case]:
+        """The failures of its cell that have its signature, itself among them."""
+        return [case for case, its in signatures(self.cell.cases) if its == self.signature]
+
+    @property
+    def plain(self) -> Case | None:
+        """Of a case with a serving feature: the same check without the feature."""
+        plain = self.target.plain
+        return plain.standing.cases.get(self.key) if plain else None
+
+    @property
+    def history(self) -> CaseHistory:
+        return self.target.case_histories[self.key]
+
+    @property
+    def since(self) -> Origin | None:
+        return self.history.since(self.case.verdict)
+
+    @property
+    def is_flaky(self) -> bool:
+        return self.key in self.target.flaky
+
+    @property
+    def novelty(self) -> str | None:
+        return _novelty(self.target, self.key)
+
+    @property
+    def turned_red(self) -> bool:
+        changes = self.target.changes
+        return self.key in changes.regressions or self.key in changes.flaky_failures
 
     @property
     def was_not_run_again(self) -> bool:
@@ -85,16 +124,32 @@ class Group:
         return some_of((target.label for target in self.targets), most)
 
     @property
-    def new(self) -> int:
-        return sum(entry.is_new for entry in self.entries)
+    def marks(self) -> list[tuple[str, int]]:
+        """Each mark that some of its cases have, and how many do."""
+        counts = {
+            NEW: sum(entry.novelty == NEW for entry in self.entries),
+            FIRST_RUN: sum(entry.novelty == FIRST_RUN for entry in self.entries),
+            "flaky": sum(entry.is_flaky for entry in self.entries),
+            "not run again": sum(entry.was_not_run_again for entry in self.entries),
+        }
+        return [(mark, count) for mark, count in counts.items() if count]
 
     @property
-    def not_run_again(self) -> int:
-        return sum(entry.was_not_run_again for entry in self.entries)
+    def has_several_culprits(self) -> bool:
+        """One blame may stand for different devices, stacks or models."""
+        models = {entry.case.model for entry in self.entries}
+        return len(models if self.first.case.blame == Blame.MODEL else self.targets) > 1
 
     @property
-    def flaky(self) -> int:
-        return sum(entry.key in entry.target.flaky for entry in self.entries)
+    def oldest(self) -> Entry | None:
+        """The case that has failed for longest, unless it began to fail in the latest night."""
+        old = [
+            (since.started, entry)
+            for entry in self.entries
+            if (since := entry.since) and not entry.is_flaky
+            if entry.target.standing.is_from_an_earlier_night(since)
+        ]
+        return min(old, key=lambda pair: pair[0])[1] if old else None
 
 
 class Findings:
@@ -119,9 +174,13 @@ class Findings:
         groups = _by_signature(self.entries)
         self.failures = [group for group in groups if group.first.case.verdict.is_red]
         self.known = [group for group in groups if not group.first.case.verdict.is_red]
-        self.regressions = _by_signature(
-            entry for entry in self.entries if entry.is_new and entry.target in self._fresh
+        # These include the flaky cases that failed in the latest night, which are not new.
+        self.turned_red = _by_signature(
+            entry for entry in self.entries if entry.turned_red and entry.target in self._fresh
         )
+        self.regressions = sum(len(target.changes.regressions) for target in self._fresh)
+        self.out_of_date = [target for target in targets if target.is_late]
+        self.untested = [target for target in targets if not target.tally.tested]
         self.lost = self._change_groups(lambda changes: changes.lost)
         self.fixes = self._change_groups(lambda changes: changes.fixes)
         self.others = self._change_groups(lambda changes: changes.others)
@@ -134,13 +193,13 @@ class Findings:
 
     @cached_property
     def older_failures(self) -> list[Group]:
-        """The failures that the list of regressions does not fully cover."""
-        told = {group.first.signature: len(group.entries) for group in self.regressions}
+        """The failures that the list of those that turned red does not fully cover."""
+        told = {group.first.signature: len(group.entries) for group in self.turned_red}
         return [g for g in self.failures if len(g.entries) > told.get(g.first.signature, 0)]
 
     def lines(self, most: int) -> int:
         """How many lines of text the lists take, if each is cut after `most` items."""
-        double = (self.regressions, self.older_failures, self.known)
+        double = (self.turned_red, self.older_failures, self.known)
         single = (self.upgraded, self.reconfigured, self.lost, self.fixes, self.others)
         lists: list[Sized] = [*double, *double, *single, self.references, self.stale, self.flaky]
         return sum(min(len(items), most + 1) for items in lists)
@@ -157,10 +216,11 @@ class Findings:
         """The labels beside a cell's verdict, keyed by their names in the page's filter."""
         keys = [(case.model, case.dtype, case.check) for case in cell.cases]
         changes = target.changes
-        found = {
+        novelties = {_novelty(target, key) for key in keys}
+        found = {"new": NEW if NEW in novelties else FIRST_RUN} if any(novelties) else {}
+        found |= {
             mark: words
             for mark, words, members in (
-                ("new", "new", changes.regressions),
                 ("fixed", "fixed", changes.fixes),
                 ("lost", "lost coverage", changes.lost),
                 ("flaky", "flaky", target.flaky),
@@ -173,20 +233,27 @@ class Findings:
         if weakness := cell.weakness:
             found["weak"] = weakness
         if missing := target.standing.missing_checks(cell):
-            found["partial"] = f"partial: lacks {some_of(missing)}"
+            found["partial"] = f"partial, lacks {some_of(missing)}"
         return found
 
     def _change_groups(self, kind: Callable[[Changes], dict[Key, Change]]) -> list[Group]:
         groups = [
-            Group([Entry(target, change.case) for change in alike], alike[0].how)
+            Group([Entry(target, case) for case in cases], how)
             for target in self._fresh
-            for alike in grouped(kind(target.changes).values(), lambda change: change.how)
+            for cases, how in alike(kind(target.changes).values())
         ]
         return sorted(groups, key=lambda group: -len(group.entries))
 
 
+def _novelty(target: TargetHistory, key: Key) -> str | None:
+    """Of a regression: whether the case broke, or has never run before."""
+    if key not in target.changes.regressions:
+        return None
+    return NEW if target.case_histories[key].had_run_before(len(target.trend) - 1) else FIRST_RUN
+
+
 def _by_signature(entries: Iterable[Entry]) -> list[Group]:
-    return [Group(alike) for alike in grouped(entries, lambda entry: entry.signature)]
+    return [Group(each) for each in grouped(entries, lambda entry: entry.signature)]
 
 
 def models_of(targets: list[TargetHistory]) -> dict[str, ModelRecord]:
@@ -214,4 +281,4 @@ def differing(targets: list[TargetHistory]) -> set[tuple[str, str]]:
     """The models and dtypes that have another verdict on one of the targets than on another."""
     cells = (cell for target in targets for cell in target.grid.cells)
     found = {(c.worst.model, c.worst.dtype, c.verdict) for c in cells if c.verdict != Verdict.SKIP}
-    return {alike[0][:2] for alike in grouped(found, lambda each: each[:2]) if alike[1:]}
+    return {same[0][:2] for same in grouped(found, lambda each: each[:2]) if same[1:]}

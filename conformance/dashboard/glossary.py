@@ -1,6 +1,7 @@
-"""The terms of docs/glossary.md, for pages that are read far from the docs."""
+"""The docs' definitions of terms and checks, for pages that are read far from the docs."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,6 +12,11 @@ from markupsafe import Markup, escape
 from conformance import shipped
 
 _TAGS = {"em": "em", "strong": "b"}
+# The terms that the oracle's sentences use. The rest, such as "new", are everyday words too.
+_IN_SENTENCES = re.compile(
+    r"(?<![\w.'\"`-])(logit error|log-sum-exp|logit|near-tie|prefill|forced decoding|reference"
+    r"|control|step|module|operator|KL|trusted answer)s?(?![\w\"`-]|\.\w)"
+)
 
 
 @dataclass(frozen=True)
@@ -29,24 +35,47 @@ class Term:
 
 @cache
 def terms() -> tuple[Term, ...]:
-    text = shipped.GLOSSARY.read_text(encoding="utf-8")
-    found, section = [], ""
-    for node in SyntaxTreeNode(MarkdownIt().enable("table").parse(text)).walk():
-        if node.type == "heading":
-            section = _inline(node).striptags()
-        elif node.type == "tr" and node.children[0].type == "td":
-            word, meaning = node.children
-            links = (str(part.attrs["href"]) for part in word.walk() if part.type == "link")
-            manual = next((f"docs/{link.partition('#')[0]}" for link in links), None)
-            names = tuple(_inline(word).striptags().split(", "))
-            found.append(Term(section, names, _inline(meaning), manual))
+    found = []
+    for section, (word, meaning, *_) in _rows(shipped.GLOSSARY.read_text(encoding="utf-8")):
+        links = (str(part.attrs["href"]) for part in word.walk() if part.type == "link")
+        manual = next((f"docs/{link.partition('#')[0]}" for link in links), None)
+        names = tuple(_inline(word).striptags().split(", "))
+        found.append(Term(section, names, _inline(meaning), manual))
     return tuple(found)
+
+
+@cache
+def checks() -> dict[str, Markup]:
+    """What must hold for each shipped check to pass: the table at the head of docs/checks.md."""
+    head = shipped.CHECKS_MANUAL.read_text(encoding="utf-8").partition("\n## ")[0]
+    return {_inline(row[0]).striptags(): _inline(row[1]) for _, row in _rows(head)}
 
 
 @cache
 def defined(name: str) -> Term:
     """Raises KeyError, so that no page can link to a definition that is not there."""
     return {name: term for term in terms() for name in term.names}[name]
+
+
+def terms_in(text: str) -> Iterator[tuple[str, str | None]]:
+    """The text in pieces. The first use of each term is a piece, which comes with its name."""
+    seen, end = set(), 0
+    for match in _IN_SENTENCES.finditer(text):
+        if match[1] not in seen:
+            yield from ((text[end : match.start()], None), (match[0], match[1]))
+            seen.add(match[1])
+            end = match.end()
+    yield text[end:], None
+
+
+def _rows(markdown: str) -> Iterator[tuple[str, list[SyntaxTreeNode]]]:
+    """The cells of each row of each table, with the heading above that."""
+    section = ""
+    for node in SyntaxTreeNode(MarkdownIt().enable("table").parse(markdown)).walk():
+        if node.type == "heading":
+            section = _inline(node).striptags()
+        elif node.type == "tr" and node.children[0].type == "td":
+            yield section, node.children
 
 
 def _inline(node: SyntaxTreeNode) -> Markup:

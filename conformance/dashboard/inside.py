@@ -3,12 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from conformance.catalogue import CHECKS
 from conformance.dashboard.depth import DepthPlot, depth_plot
 from conformance.dashboard.explained import Explained
 from conformance.dashboard.findings import Entry
 from conformance.history.targets import TargetHistory
-from conformance.results.case import Verdict
 from conformance.results.inner_errors import OperatorError
 
 _DECADES = 2  # of a bar, on each side of the limit
@@ -23,13 +21,9 @@ class Inside:
 
 
 def inside_of(entry: Entry, explained: Explained | None) -> Inside:
-    """From the cell's explanation if it has one, or else from its red checks that look inside."""
-    model, dtype, _ = entry.key
-    checks = (name for name, check in CHECKS.items() if check.explain.looks_inside)
-    cases = (entry.target.standing.cases.get((model, dtype, name)) for name in checks)
-    red = [case for case in cases if case and case.verdict is not Verdict.PASS]
-    operators = [operator for case in red for operator in case.operators]
-    modules = [module for case in red for module in case.layers]
+    """From the case's explanation, or else from the checks of its cell that saw the same fault."""
+    operators = [operator for case in entry.alike_in_cell for operator in case.operators]
+    modules = [module for case in entry.alike_in_cell for module in case.layers]
     if explained:
         operators = explained.explanation.operators or operators
         modules = explained.explanation.modules or modules

@@ -8,29 +8,41 @@ from conformance.results.case import Detail
 
 Point = tuple[float, float]
 
+_BELOW = 14  # percent of the height, between the lowest power and the line for what is less
+
 
 @dataclass(frozen=True)
 class LogScale:
-    """A logarithmic axis between two powers of ten."""
+    """A logarithmic axis between two powers of ten. Values below it get a line of their own."""
 
     low: int  # powers of ten
     high: int
+    below: str | None = None  # the label of that line, if there is one
 
     @classmethod
-    def around(cls, sizes: list[float]) -> "LogScale":
-        return cls(math.floor(math.log10(min(sizes))), math.floor(math.log10(max(sizes))) + 1)
+    def around(cls, values: list[float], least: float = 0.0) -> "LogScale":
+        """Some of the values must be finite and above `least`. The axis leaves out the others."""
+        sizes = [value for value in values if least < value < math.inf]
+        low, high = (math.floor(math.log10(size)) for size in (min(sizes), max(sizes)))
+        if not (small := [value for value in values if value <= least]):
+            return cls(low, high + 1)
+        return cls(low, high + 1, f"< {_power_of_ten(low)}" if any(small) else "0")
 
     def y(self, value: float) -> float:
-        """The position in percent from the top. Zero is drawn at the bottom."""
-        return self._at(math.log10(value) if value > 0 else self.low)
+        """The position in percent from the top."""
+        if value <= 0 or (power := math.log10(value)) < self.low:
+            return 100
+        return self._at(min(power, self.high))
 
     @property
     def decades(self) -> list[tuple[float, str]]:
-        powers = range(self.high, self.low - 1, -math.ceil((self.high - self.low) / 7))
-        return [(self._at(power), _power_of_ten(power)) for power in powers]
+        powers = range(self.high, self.low - 1, -math.ceil((self.high - self.low) / 6))
+        lines = [(self._at(power), _power_of_ten(power)) for power in powers]
+        return [*lines, (100, self.below)] if self.below else lines
 
     def _at(self, power: float) -> float:
-        return round(100 * (self.high - power) / (self.high - self.low), 2)
+        height = 100 - _BELOW if self.below else 100
+        return round(height * (self.high - power) / (self.high - self.low), 2)
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,7 @@ class StepPlot:
     over: list[Point]  # the errors above their step's limit
     non_finite: list[float]
     control: list[Point]
-    limits: list[Point]
+    limits: list[Point]  # two for each step, so that even a single step has a line
     median: float | None
     median_limit: float | None  # its height
     decades: list[tuple[float, str]]
@@ -50,13 +62,13 @@ class StepPlot:
 
 def step_plot(detail: Detail) -> StepPlot | None:
     series = (detail.errors, detail.control, detail.limits, [detail.median_limit])
-    sizes = [value for values in series for value in values if value and 0 < value < math.inf]
-    if not detail.errors or not sizes:
+    sizes = [value for values in series for value in values if value is not None]
+    if not detail.errors or not any(0 < size < math.inf for size in sizes):
         return None
     scale = LogScale.around(sizes)
     count = len(detail.errors)
 
-    def x(step: int) -> float:
+    def x(step: float) -> float:
         return round(100 * (step + 0.5) / count, 2)
 
     def points(values: list[float | None]) -> list[Point]:
@@ -71,7 +83,12 @@ def step_plot(detail: Detail) -> StepPlot | None:
         ),
         non_finite=[x(at) for at, error in enumerate(detail.errors) if error is None],
         control=points(detail.control),
-        limits=points(detail.limits),
+        limits=[
+            (x(at + side), scale.y(limit))
+            for at, limit in enumerate(detail.limits[:count])
+            if limit is not None
+            for side in (-0.5, 0.5)
+        ],
         median=median(finite) if finite else None,
         median_limit=scale.y(detail.median_limit) if detail.median_limit else None,
         decades=scale.decades,
@@ -80,4 +97,4 @@ def step_plot(detail: Detail) -> StepPlot | None:
 
 
 def _power_of_ten(power: int) -> str:
-    return f"{10.0**power:g}" if -3 <= power <= 3 else f"1e{power}"
+    return f"{10.0**power:g}" if -4 <= power <= 4 else f"1e{power}"

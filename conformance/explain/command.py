@@ -82,6 +82,7 @@ def explain(
             show(clean(f"At {found.failure.location}"))
         explanation = Explanation(
             **plan.id._asdict(),
+            check=case.check,
             summary=summary,
             modules=found.suspects,
             operators=list(found.operators),
@@ -97,7 +98,7 @@ def explain(
             return True
         if server := cell.loaded.server:
             probes[0] = replace(probes[0], versions=server.versions)
-        header = ScriptHeader(plan, matrix, probes[0], found.sentences)
+        header = ScriptHeader(plan, matrix, probes[0], found.sentences, script.name)
         scripts = {}
         if found.operators and found.operators[0].problem:
             step("trying a script of that one call")

@@ -1,12 +1,14 @@
 """The values of the script that asks an engine or a server."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from conformance import shipped
 from conformance.execution.cell.cell import Cell
 from conformance.explain.investigation import Investigation
+from conformance.explain.script_header import limit_values
 from conformance.explain.script_settings import ScriptSettings
 from conformance.oracle.tolerance import MEDIAN_FACTOR, tolerance
 from conformance.oracle.trace import Expected
@@ -86,8 +88,9 @@ def _of_scores(path: Expected, errors: Floats) -> Settings:
     steps = sorted(np.argsort(-np.nan_to_num(errors, nan=np.inf))[:_STEPS].tolist())
     truth = path.trace.logits[steps, :_SCORES].astype(float)
     limit = tolerance(path).median
+    floor = tolerance(replace(path, control=None, whole=None)).median
     if path.control is not None:
         rounding = path.control.logits[steps, :_SCORES] - truth
         limit = max(limit, MEDIAN_FACTOR * float(np.sqrt(rounding.var(axis=1).mean())))
     expected = dict(zip(steps, truth.round(5).tolist(), strict=True))
-    return {"forced": path.tokens, "expected": expected, "limit": f"{limit:.3g}"}
+    return {"forced": path.tokens, "expected": expected, **limit_values(limit, floor)}

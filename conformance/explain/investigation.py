@@ -18,6 +18,7 @@ from conformance.oracle.operators import JudgedOperator, ranked_operators
 from conformance.oracle.scheme import WEIGHT_FACTOR
 from conformance.oracle.trace import Finding, worst
 from conformance.results.case import Case, Stage, Verdict
+from conformance.results.explanations import WRONG_NUMBERS
 from conformance.results.inner_errors import ModuleError
 from conformance.results.outcome import Outcome
 from conformance.supervisor.errors import WorkerError
@@ -25,7 +26,6 @@ from conformance.worker.protocol.decoding import ForcedPath
 from conformance.worker.protocol.verdicts import Cause
 from conformance.worker.protocol.watching import WatchOperators
 
-_WRONG_NUMBERS = (Cause.MISMATCH, Cause.NON_FINITE, Cause.APPROXIMATION)
 _ENOUGH_IN_COMMON = 0.9
 
 
@@ -62,8 +62,8 @@ def investigate(cell: Cell, case: Case, step: Callable[[str], None]) -> Investig
         say(f"It fails in {module}." if module else "The failure cannot be traced to a module.")
     elif worst([Finding(), *cell.state.findings]).breach:
         say(f"It fails again, and a single request shows it. {failure.message}")
-    elif failure.cause not in _WRONG_NUMBERS or failure.stage is not Stage.COMPARE:
-        say(f"No module is involved: the {failure.cause} shows at the {failure.stage.value} stage.")
+    elif failure.cause not in WRONG_NUMBERS or failure.stage is not Stage.COMPARE:
+        say(f"No module is involved. The check fails again with this message. {failure.message}")
     else:
         try:
             _locate_wrong_answer(cell, case.check, found, step)
@@ -96,7 +96,7 @@ def _locate_wrong_answer(
         found.watched = [[path.request() for path in wrong.batch]]
         found.is_private = any(path.private for path in wrong.batch)
     else:
-        say(f"Forced decoding is right, so the fault is in a step that only `{check}` takes.")
+        say(f"Forced decoding is right, so the fault is in something that only `{check}` does.")
         return
     step("comparing the modules")
     _name_module(cell, found)

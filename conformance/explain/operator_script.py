@@ -49,7 +49,7 @@ def _proven(
         "limits": limits_of(call.sums, calls.epsilon, _STANDARD_ERRORS),
         "ideal_gain": call.sums.ideal_slope / (call.sums.signal or 1),
     }
-    header = replace(header, sentences=[str(operator.problem)])
+    header = replace(header, sentences=[str(operator.problem)], file=inputs.with_suffix(".py").name)
     source = partial(
         header.render, script_template("operator"), values, "noise near 1, and no gain"
     )

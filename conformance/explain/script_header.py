@@ -40,6 +40,14 @@ def script_template(name: str) -> jinja2.Template:
     return templates.get_template(f"{name}.py.jinja")
 
 
+def limit_values(limit: float, floor: float) -> Settings:
+    """A script's limit, which is never below the floor, and the reason for it."""
+    reason = "twice the error that rounding alone causes on a CPU"
+    if limit <= floor:
+        reason = "the least that is ever allowed, since correct fp32 kernels differ a little"
+    return {"limit": f"{max(limit, floor):.3g}", "limit_is": reason}
+
+
 def what_is_wrong(done: ScriptResult) -> str | None:
     """The figures that a script printed before its verdict, if it found the answer wrong."""
     return verdict[1] if done.status and (verdict := _VERDICT.search(done.output)) else None
@@ -53,6 +61,7 @@ class ScriptHeader:
     matrix: Matrix
     probe: ProbeReport
     sentences: list[str]
+    file: str  # the script's name
 
     @cached_property
     def settings(self) -> ScriptSettings:
@@ -80,9 +89,9 @@ class ScriptHeader:
         lines = [
             line for text in texts for line in textwrap.wrap(text, 110, break_long_words=False)
         ]
-        if variables:  # on one line, to be copied
-            pairs = (f"{k}={shlex.quote(one_line(str(v), 4000))}" for k, v in variables.items())
-            lines.append("Run with: " + " ".join(pairs))
+        pairs = (f"{k}={shlex.quote(one_line(str(v), 4000))}" for k, v in variables.items())
+        command = " ".join([*pairs, "python", shlex.quote(self.file)])
+        lines.append(f"Run with: {command}")  # on one line, to be copied
         if HIDDEN in "".join(map(str, variables.values())):
             lines.append(f"Put your own value in place of each {HIDDEN}.")
         return scrubber.text(template.render(values, remarks=lines))

@@ -12,6 +12,7 @@ from conformance.explain import engine_scripts, model_scripts
 from conformance.explain.investigation import Investigation
 from conformance.explain.script_header import (
     ScriptHeader,
+    limit_values,
     script_template,
     stack_template,
     what_is_wrong,
@@ -92,8 +93,10 @@ class Scripts:
                 return False
             scores.append(np.array(json.loads(printed[1])))
         rounding = float(np.sqrt((scores[-1] - scores[0]).var(axis=1).mean()))
-        limit = max(fp32_floor(), MEDIAN_FACTOR * rounding)
-        values.update(expected=scores[0].round(5).tolist(), limit=f"{limit:.3g}")
+        values.update(
+            expected=scores[0].round(5).tolist(),
+            **limit_values(MEDIAN_FACTOR * rounding, fp32_floor()),
+        )
         return True
 
     def _shown(self, source: str, found: Investigation) -> str | None:

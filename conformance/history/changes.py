@@ -52,7 +52,12 @@ class Changes:
         return any(vars(self).values())
 
 
-def compare(before: Night | None, after: Night | None, earlier: Mapping[Key, Case], flaky: Collection[Key] = ()) -> Changes:
+def compare(
+    before: Night | None,
+    after: Night | None,
+    earlier: Mapping[Key, Case],
+    flaky: Collection[Key] = (),
+) -> Changes:
     """`earlier` has the cases of still earlier nights, for those that `before` left out."""
     changes = Changes()
     old_cases, new_cases = (night.cases if night else {} for night in (before, after))

@@ -93,6 +93,7 @@ class TargetHistory:
         self.case_histories: dict[Key, CaseHistory] = {}
         self.past: deque[PastNight] = deque(maxlen=TREND_NIGHTS)  # the latest too, once closed
         self.is_late = False
+        self.plain: TargetHistory | None = None  # of a feature's target: the one without it
         self._last = LastResults()
         self._absences: list[TargetRun] = []
 
@@ -276,7 +277,8 @@ def fold(runs: Iterable[Run], counts: Callable[[TargetRun], bool] = lambda _: Tr
     devices: dict[tuple[str, str], Device] = {}
     for target in targets.values():
         if feature := target.origin.target.feature:
-            _blame_feature(target, targets.get((target.lab, plain_target(target.name, feature))))
+            target.plain = targets.get((target.lab, plain_target(target.name, feature)))
+            _blame_feature(target, target.plain)
         for matrix, scopes in matrices.get(target.lab, {}).items():
             target.scopes[matrix] = scopes.get(target.name, Scope())
         target.is_late = _is_late(target, latest_by_lab)

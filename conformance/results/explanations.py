@@ -16,6 +16,7 @@ from conformance.results.wording.text import file_stem
 from conformance.worker.protocol.verdicts import Cause
 
 FOLDER = "explanations"
+WRONG_NUMBERS = (Cause.MISMATCH, Cause.NON_FINITE, Cause.APPROXIMATION)  # a module may be at fault
 
 
 class Explanation(BaseModel):

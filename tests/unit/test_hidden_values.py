@@ -166,13 +166,14 @@ def test_a_script_names_each_hidden_value_and_reads_it_from_there(tmp_path):
         f'{TARGET}stack = "./mine.py:Stack"\nenv = {{ GITHUB_PAT = "madeup1", N = "4" }}\n'
         'options = { size = 2, login = "madeup2", more = { args = ["-k", "madeup3"] } }',
     )
-    header = ScriptHeader(next(iter(matrix.cells.values())), matrix, ProbeReport(), [])
+    header = ScriptHeader(next(iter(matrix.cells.values())), matrix, ProbeReport(), [], "a.py")
     source = '{% include "header.py.jinja" %}print(json.dumps({{ options | py }}))'
     template = script_template("header").environment.from_string(source)
     values = {"options": header.settings.options, "reads_settings": True}
     script = header.render(template, values, "a", "b")
     assert "madeup" not in script
-    assert "# Run with: GITHUB_PAT='***' N=4 OPTION_LOGIN='***' OPTION_MORE_ARGS='***'\n" in script
+    variables = "GITHUB_PAT='***' N=4 OPTION_LOGIN='***' OPTION_MORE_ARGS='***'"
+    assert f"# Run with: {variables} python a.py\n" in script
     printed = []
     with pytest.MonkeyPatch.context() as patch:
         for name, value in header.settings.variables.items():

@@ -1,6 +1,6 @@
 """Each cause in a few plain words, for a heading or the middle of a sentence."""
 
-from conformance.results.case import Case, Verdict
+from conformance.results.case import Attempt, Case, Verdict
 from conformance.worker.protocol.verdicts import Cause
 
 CAUSES: dict[str | None, str] = {
@@ -60,11 +60,11 @@ _VERDICTS = {
 }
 
 
-def cause_in_words(case: Case) -> str:
+def cause_in_words(case: Case | Attempt) -> str:
     """A later release's cause is shown as stored. With no cause, the verdict stands in."""
     return CAUSES.get(case.cause) or str(case.cause or _VERDICTS[case.verdict])
 
 
-def result_in_words(case: Case) -> str:
+def result_in_words(case: Case | Attempt) -> str:
     """Such as `passed`, or `failed (wrong answer)`."""
     return _VERDICTS[case.verdict] + (f" ({cause_in_words(case)})" if case.cause else "")
