@@ -22,9 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "bug report. Exits with 1 if the failure cannot be reproduced."
     )
     add_cell_arguments(parser)
-    parser.add_argument(
-        "--check", help="the case to explain (default: the first that a module can have caused)"
-    )
+    parser.add_argument("--check", help="the case to explain, if the cell has several faults")
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -15,7 +15,7 @@ _TAGS = {"em": "em", "strong": "b"}
 # The terms that the oracle's sentences use. The rest, such as "new", are everyday words too.
 _IN_SENTENCES = re.compile(
     r"(?<![\w.'\"`-])(logit error|log-sum-exp|logit|near-tie|prefill|forced decoding|reference"
-    r"|control|step|module|operator|KL|trusted answer)s?(?![\w\"`-]|\.\w)"
+    r"|decoding|control|step|module|operator|KL|trusted answer)s?(?![\w\"`-]|\.\w)"
 )
 
 

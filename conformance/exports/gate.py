@@ -1,12 +1,12 @@
 """Compare a run with a baseline, and report the result as text or Markdown."""
 
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timezone
 
 from conformance.exports.baseline import Pair, pairs
-from conformance.history.changes import Change, Changes, compare
+from conformance.history.changes import Change, Changes, alike, compare
 from conformance.history.nights import Origin
 from conformance.history.signatures import grouped, signatures
 from conformance.history.slowdown import LEAST_NIGHTS, MEASURES, slowdown
@@ -37,8 +37,8 @@ class _Line:
 class Gate:
     """The comparison of a run with a baseline: it fails on a regression or on lost coverage.
 
-    It also fails while `software` differs, and with `max_slowdown`, a share such as 0.1, on a drop
-    in speed.
+    It also fails when a flaky case fails, while `software` differs, and with `max_slowdown`, a
+    share such as 0.1, on a drop in speed.
     """
 
     def __init__(self, baseline: History, run: History, max_slowdown: float | None = None) -> None:
@@ -54,7 +54,7 @@ class Gate:
 
     @property
     def is_open(self) -> bool:
-        worse = any(changes.regressions or changes.lost for changes in self._changes.values())
+        worse = any(c.regressions or c.flaky_failures or c.lost for c in self._changes.values())
         return self._tested > 0 and not (worse or self._slower or any(self._differing.values()))
 
     def text(self) -> str:
@@ -105,6 +105,8 @@ class Gate:
             counted(sum(len(each.lost) for each in changes), "case") + " lost from coverage",
             counted(sum(len(each.fixes) for each in changes), "fix", "fixes"),
         ]
+        if flaky := sum(len(each.flaky_failures) for each in changes):
+            facts.append(counted(flaky, "flaky failure"))
         facts += filter(None, [self._speed_verdict])
         if differing := sum(map(len, self._differing.values())):
             facts.append(f"the software differs in {counted(differing, 'cell')}")
@@ -129,13 +131,14 @@ class Gate:
         return list(map(shlex.join, words))
 
     def _still_differing(self, target: str, changes: Changes) -> list[_Line]:
-        new = {change.case.identity for change in changes.regressions.values()}
+        new = {c.case.identity for c in (changes.regressions | changes.flaky_failures).values()}
         cases = (case for case, _ in self._differing[target] if case.identity not in new)
         return _alike(target, (Change(case, case.message) for case in cases))
 
     def _sections(self) -> Iterator[tuple[str, list[_Line]]]:
         describers: dict[str, Callable[[str, Changes], list[_Line]]] = {
-            "Regressions": _regressions,
+            "Regressions": lambda target, c: _failures(target, c.regressions.values()),
+            "Flaky failures": lambda target, c: _failures(target, c.flaky_failures.values()),
             "Software that still differs": self._still_differing,
             "Lost coverage": lambda target, c: _alike(target, c.lost.values()),
             "Slower": lambda target, _: [line for line in self._slower if line.target == target],
@@ -153,7 +156,10 @@ class Gate:
 
 def _changes(pair: Pair) -> Changes:
     before, after = (side.night if side else None for side in (pair.before, pair.after))
-    return compare(before, after, pair.before.earlier if pair.before else {})
+    if pair.before is None:
+        return compare(before, after, {})
+    flaky = pair.after.flaky | pair.before.flaky_with(pair.after.night) if pair.after else set()
+    return compare(before, after, pair.before.earlier, flaky)
 
 
 def _differing_software(pair: Pair) -> list[tuple[Case, Origin]]:
@@ -173,14 +179,14 @@ def _weak(target: str, history: TargetHistory | None) -> list[_Line]:
     return lines
 
 
-def _regressions(target: str, changes: Changes) -> list[_Line]:
-    hows = {change.case.identity: change.how for change in changes.regressions.values()}
-    signed = signatures(change.case for change in changes.regressions.values())
+def _failures(target: str, changes: Collection[Change]) -> list[_Line]:
+    hows = {change.case.identity: change.how for change in changes}
+    signed = signatures(change.case for change in changes)
     lines = []
     for group in grouped(signed, lambda pair: (pair[1], hows[pair[0].identity])):
         cases = [case for case, _ in group]
         first = cases[0]
-        what = f"{hows[first.identity]}, now {first.verdict.value} ({first.cause}): {first.message}"
+        what = f"{hows[first.identity]} {first.message}"
         what += f" {first.note}" if first.note else ""
         lines.append(_Line(target, what, counted(len(cases), "case"), extent(cases)))
     return lines
@@ -188,6 +194,6 @@ def _regressions(target: str, changes: Changes) -> list[_Line]:
 
 def _alike(target: str, changes: Iterable[Change]) -> list[_Line]:
     return [
-        _Line(target, group[0].how, counted(len(group), "case"), extent([c.case for c in group]))
-        for group in grouped(changes, lambda change: change.how)
+        _Line(target, how, counted(len(cases), "case"), extent(cases))
+        for cases, how in alike(changes)
     ]

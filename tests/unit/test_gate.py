@@ -202,7 +202,7 @@ def test_a_lab_whose_name_changes_every_night_has_no_silent_target(tmp_path, gat
     for day, verdict in enumerate(("pass", "pass", "fail"), 1):
         run = write_run(tmp_path, day, case(verdict), lab=f"container-{day}")
     output = gate(run, tmp_path)[1]
-    assert ("was pass" in output, "1 regression, 0 cases lost" in output) == (True, True)
+    assert ("Passed before" in output, "1 regression, 0 cases lost" in output) == (True, True)
 
 
 def test_a_lab_that_goes_silent_is_missed_though_another_has_a_target_of_that_name(tmp_path, gate):
@@ -237,7 +237,7 @@ def test_a_gap_is_not_lost_coverage_against_a_release_that_recorded_none(tmp_pat
     )
     status, output = gate(write_run(tmp_path, 2, case(gaps=["No image."])), tmp_path, "--markdown")
     assert (status, "1 cell passed on weak evidence" in output) == (0, True)
-    assert "recorded no gaps, and this pass has one: No image." in output
+    assert "recorded no gaps, and this pass has one. No image." in output
 
 
 def test_a_modified_package_is_a_change_of_version(tmp_path, gate):
