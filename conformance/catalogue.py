@@ -54,8 +54,8 @@ class CheckDeclaration:
 
     test: Callable[[Any], None]  # it takes the cell
     name: str
-    order: int  # among a cell's checks
-    reference: str | None = None  # the kind to compute before the model is loaded
+    order: int  # among a cell's checks; the cheap ones come first
+    reference: str | None = None  # the kind that it needs, which can be computed ahead
     # These two are given the cell's `lengths`. With a `request`, the kind is the check's own.
     request: Callable[[list[int]], Request[Any]] | None = None
     cost: Callable[[list[int]], Cost] | None = None

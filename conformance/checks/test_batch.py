@@ -14,7 +14,7 @@ from conformance.worker.protocol.verdicts import Evidence
 
 @pytest.mark.conformance_check(
     "batch",
-    order=90,
+    order=62,
     reference="decode",
     not_on_engines="the engine takes no padded batch",
     explain=Reproduction(as_batch=True),

@@ -19,7 +19,7 @@ def _request(lengths: list[int]) -> TrueBeams:
 
 @pytest.mark.conformance_check(
     "beam",
-    order=120,
+    order=105,
     reference="beam",
     request=_request,
     cost=lambda lengths: Cost(tokens=2100, passes=38),

@@ -33,7 +33,7 @@ _FAULTS_OF_THE_DEVICE = (Cause.CRASH, Cause.HANG, Cause.DEVICE_LOST, Cause.OUT_O
 
 @pytest.mark.conformance_check(
     "cache",
-    order=102,
+    order=66,
     reference="decode",
     not_on_engines="the engine hands out no cache",
     needs=Feature.CACHE,

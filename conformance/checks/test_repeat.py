@@ -17,7 +17,7 @@ INTERRUPTIONS = ((1, 5), (2, 17), (0, 2), (3, 9))
 
 
 @pytest.mark.conformance_check(
-    "repeat", order=100, reference="decode", explain=Reproduction(calls=1 + 2 * len(INTERRUPTIONS))
+    "repeat", order=64, reference="decode", explain=Reproduction(calls=1 + 2 * len(INTERRUPTIONS))
 )
 def test_repeat(conformance_cell: Cell) -> None:
     """A request gives the same answer after others of other lengths and budgets."""

@@ -37,7 +37,10 @@ class CaseRunner:
         required: set[str],
         shared: SharedRunState,
         events: RunEvents,
+        is_watched: bool = False,
     ) -> None:
+        """A run `is_watched` if a person waits for its first verdicts."""
+        self._is_watched = is_watched
         self._service = service
         self._scrubber = scrubber
         self._required = required
@@ -57,6 +60,7 @@ class CaseRunner:
         kind = WatchedCell if plan.target.feature_name else LoadedCell
         loaded = kind(plan, self._leased, partial(self._trial, plan))
         self._cell = Cell(plan, reference_kinds, self._service, loaded)
+        self._cell.references.schedule.is_watched = self._is_watched
         self._has_changed_cards = False
         return self._cell
 
@@ -127,7 +131,7 @@ class CaseRunner:
 
     def _try(self, cell: Cell, ask: Callable[[], None]) -> TriedCheck:
         def with_references() -> None:
-            cell.references.before_loading  # noqa: B018 - so that no loaded model waits for them
+            cell.references.before_loading  # noqa: B018 - so that no card is held meanwhile
             ask()
 
         cell.references.served.clear()

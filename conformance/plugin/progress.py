@@ -1,4 +1,4 @@
-"""What is shown while cases run: a line for each finished cell, and on a terminal a bar."""
+"""What is shown while cases run: verdicts, a line for each finished cell, and a terminal's bar."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from rich.table import Column
 
 from conformance.history.signatures import grouped
 from conformance.plugin.time_left import TimeLeft
+from conformance.plugin.verdict_lines import VerdictLines, as_line, for_a_terminal
 from conformance.results.case import Case, CaseId, CellId, Verdict
 from conformance.results.secrets.scrubber import Scrubber
 from conformance.results.wording.text import one_line
@@ -24,7 +25,7 @@ _SECONDS_OF_SILENCE = 30.0
 
 
 class Progress:
-    """Writes finished cells, slow steps and warnings to pytest's terminal."""
+    """Writes verdicts, finished cells, slow steps and warnings to pytest's terminal."""
 
     def __init__(self, config: pytest.Config, scrubber: Scrubber) -> None:
         self._config = config
@@ -39,6 +40,8 @@ class Progress:
         self._warnings: set[str] = set()
         self._later: deque[str] = deque()
         self._last_step = ("", 0.0)
+        shows_each = config.getoption("conformance_each_verdict", False)
+        self._verdicts = VerdictLines() if shows_each else None
 
     def begin(self, planned: list[CaseId]) -> None:
         self._due.update(case.cell for case in planned)
@@ -69,6 +72,8 @@ class Progress:
 
     def finish(self, case: Case, is_absent: bool, is_weak: bool) -> None:
         """An absent target gets its one line in the summary."""
+        if self._verdicts:
+            self._show_verdict(self._verdicts, case)
         if is_absent or not self._due[case.cell]:
             return
         left = self._targets[case.target]
@@ -83,6 +88,10 @@ class Progress:
             outcome = _outcome(cases, self._weak.pop(case.cell))
             self._line(f"{_in_words(case.cell)}: {outcome}{rest}", colour)
             del self._finished[case.cell]
+        elif not self._verdicts and case is next((c for c in cases if c.verdict.is_red), None):
+            # Only a cell's first: its later failures often only follow from it.
+            verb = "fails" if case.verdict is Verdict.FAIL else "is undecided"
+            self._line(f"  {_in_words(case.cell)}: {case.check} {verb}. {case.message}", "red")
 
     def step(self, text: str) -> None:
         now, (last, shown) = time.monotonic(), self._last_step
@@ -92,6 +101,9 @@ class Progress:
         elif text and is_new and now - self._last_written >= _SECONDS_BETWEEN_STEPS:
             self._last_step = text, now
             self._line(f"  {text}")
+
+    def say(self, text: str) -> None:
+        self._line(text)
 
     def warn(self, text: str) -> None:
         if text not in self._warnings:
@@ -106,6 +118,17 @@ class Progress:
         while self._later:
             self.warn(self._later.popleft())
 
+    def _show_verdict(self, verdicts: VerdictLines, case: Case) -> None:
+        """A case's secrets are hidden already."""
+        if verdicts.needs_heading(case):
+            self._write("")
+            self._line(f"{_in_words(case.cell)} (check, verdict, tolerance used)", "bold")
+        row = verdicts.row(case)
+        if bar := self._bar:
+            bar.console.print(for_a_terminal(row))
+        else:
+            self._write(as_line(row))
+
     def _show_count(self, target: str) -> None:
         if left := self._targets.get(target):
             self._show(completed=left.done, total=left.total, left=str(left))
@@ -116,6 +139,9 @@ class Progress:
 
     def _line(self, text: str, colour: str | None = None) -> None:
         text = text[: len(text) - len(text.lstrip())] + one_line(self._scrubber.text(text))
+        self._write(text, colour)
+
+    def _write(self, text: str, colour: str | None = None) -> None:
         self._last_written = time.monotonic()
         if bar := self._bar:
             bar.console.out(text, style=colour, highlight=False)

@@ -35,7 +35,7 @@ class TimeLeft:
         if self._began is None or self.done < _LEAST_TIMED:
             return None
         means = {check: self._spent[check] / count for check, count in self._seen.items()}
-        later = list(means.values())[1:]  # a cell's first check pays for its references
+        later = list(means.values())[1:]  # a cell's first check pays for loading
         usual = fmean([mean for mean in later if mean > _TRIVIAL_SECONDS] or [0.0])
         work = sum(count * means.get(check, usual) for check, count in self._left.items())
         spent = sum(self._spent.values())

@@ -122,7 +122,7 @@ def _text(given: CheckArguments, device: str, dtypes: list[str] | None) -> str:
         model["artifact"] = literal(path)
     if given.url:
         name, target["options"] = "server", _server_options(given.url, given.served_name)
-    matrix: Settings = {"models": {model_name: model}, "targets": {_name(name): target}}
+    matrix: Settings = {"models": {model_name: model}, "targets": {name_from(name): target}}
     if given.prompts:
         matrix["prompts"] = [literal(os.path.abspath(os.path.expanduser(f))) for f in given.prompts]
     return HEADING + tomli_w.dumps(matrix)
@@ -153,15 +153,15 @@ def _model(given: CheckArguments) -> tuple[str, Settings]:
         raise Unusable(f"{typed} is a file: name the folder that holds the model's config.json.")
     trust = {"trust_remote_code": True} if given.trust_remote_code else {}
     if typed and os.path.isdir(path):
-        return _name(path.name), {"source": literal(str(path)), **trust}
+        return name_from(path.name), {"source": literal(str(path)), **trust}
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*/?", typed):
-        return _name(path.name), {"source": typed.removesuffix("/"), **trust}
+        return name_from(path.name), {"source": typed.removesuffix("/"), **trust}
     if re.fullmatch(r"\w[\w.-]*", typed):
-        return _name(f"{typed.lower()}-mini"), {"architecture": typed}
+        return name_from(f"{typed.lower()}-mini"), {"architecture": typed}
     raise Unusable(f"There is no folder {typed!r}: name one, a Hub id or an architecture.")
 
 
-def _name(text: str) -> str:
+def name_from(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._+-]+", "-", text).strip("._+-")[:100] or "model"
 
 

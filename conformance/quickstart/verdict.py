@@ -1,25 +1,21 @@
-"""The end of `conformance check`: a table of checks, the cause of a red one, and one verdict."""
+"""The end of `conformance check`: the cause of each red cell, and one verdict."""
 
-from typing import NamedTuple
-
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from conformance.diagnosis.rules import advice_for
 from conformance.results.case import Case, Verdict
+from conformance.results.check_rows import CheckRows, Row
 from conformance.results.folder import Run
 from conformance.results.grid import CellSummary, grids_by_target, reached_a_device
 from conformance.results.opinions import has_one_opinion, one_opinion_remark, software_differs
 from conformance.results.wording.loss import loss_figures
-from conformance.results.wording.phrases import blame_in_words, counted, share, some_of
+from conformance.results.wording.phrases import blame_in_words, counted, some_of
 from conformance.results.wording.text import one_line
 from conformance.worker.protocol.verdicts import Cause
 
 # The usual advice for these causes is to run `conformance explain`, which `check` does itself.
 _ADVISED_TO_EXPLAIN = (Cause.MISMATCH, Cause.NON_FINITE, Cause.UNKNOWN)
-_COLOURS = {"pass": "green", "skip": "dim", "fail": "bold red"}
 
 
 def cells_of(run: Run) -> list[CellSummary]:
@@ -33,24 +29,9 @@ def subject(run: Run) -> str:
     return one_line(f"{case.model} on {case.target}" + (f" ({device})" if device else ""))
 
 
-class Row(NamedTuple):
-    """A case in a table of checks."""
-
-    case: Case
-    verdict: str
-    message: str
-
-
 def rows_of(cell: CellSummary) -> list[Row]:
-    """A message that the row above has too is not repeated."""
-    rows, above, weak_passes = [], None, cell.weak_passes
-    for case in cell.cases:
-        why_weak = weak_passes.get(case.check)
-        message = f"{case.message} {why_weak}".lstrip() if why_weak else case.message
-        verdict = "weak pass" if why_weak else case.verdict.value
-        rows.append(Row(case, verdict, "same as above" if message == above else message))
-        above = message
-    return rows
+    rows, weak_passes = CheckRows(), cell.weak_passes
+    return [rows.row(case, weak_passes.get(case.check)) for case in cell.cases]
 
 
 def faults_of(cell: CellSummary) -> list[Case]:
@@ -73,18 +54,13 @@ def diagnosis(case: Case) -> dict[str, str]:
 
 
 def show_checks(console: Console, run: Run) -> None:
+    """What the verdicts' own lines, which were printed as they came, have left out."""
     for cell in cells_of(run):
-        first = cell.cases[0]
-        console.out(f"\n{subject(run)} in {first.dtype}", style="bold")
-        if console.is_terminal:
-            console.print(_table(cell))
-        else:
-            for case, verdict, message in rows_of(cell):
-                used = share(case.tolerance_used)
-                console.out(f"  {case.check:<11}{verdict:<9}{used:>6}  {message}")
-        for case in cell.cases:
-            if case.speed:
-                console.out(f"Speed: {case.speed}")
+        speeds = [case.speed for case in cell.cases if case.speed]
+        if speeds or cell.red:
+            console.out(f"\n{subject(run)} in {cell.cases[0].dtype}", style="bold")
+        for speed in speeds:
+            console.out(f"Speed: {speed}")
         for case in faults_of(cell):
             console.out(f"\n{case.check}: {case.message}", style="red")
             for name, value in diagnosis(case).items():
@@ -97,17 +73,6 @@ def show_checks(console: Console, run: Run) -> None:
                 console.out(case.reproduction.indented(2))
     if remark := one_opinion_remark(run.cases):
         console.out(f"\n{remark}")
-
-
-def _table(cell: CellSummary) -> Table:
-    table = Table("check", "verdict", box=box.SIMPLE_HEAD, show_edge=False)
-    table.add_column("tolerance\nused", justify="right")
-    table.add_column("", overflow="fold")
-    for case, word, message in rows_of(cell):
-        verdict = Text(word, _COLOURS.get(word, "yellow"))
-        said = Text(message, "" if case.verdict.is_red else "dim")
-        table.add_row(Text(case.check), verdict, share(case.tolerance_used), said)
-    return table
 
 
 def verdict_of(run: Run) -> Text:

@@ -3,15 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from conformance.matrix.cells import CellPlan
 from conformance.references.baselines import ModelVariant
 from conformance.references.checkpoints import Checkpoints
 from conformance.references.cpu_workers import CpuWorkers
-from conformance.references.memory_budget import reserving_memory
+from conformance.references.memory_budget import INTERPRETER_BYTES, MemoryNeed, reserving_memory
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment
 from conformance.supervisor.errors import WorkerDied, WorkerError
@@ -20,12 +19,18 @@ from conformance.supervisor.locks import holding, lock_at
 from conformance.worker.protocol.artifacts import MeasureArtifact
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.protocol.frames import Part, Reply, Request
-from conformance.worker.protocol.hosts import MATRIX_FILE
+from conformance.worker.protocol.hosts import MATRIX_FILE, MemoryFor, UseThreads
 from conformance.worker.protocol.loading import LoadForReference, Unload
 from conformance.worker.protocol.quantisation import ImportMatrix
 from conformance.worker.protocol.software import Software
 from conformance.worker.protocol.templates import RenderAfresh
 from conformance.worker.protocol.tokenizer import Tokenize, UseTokenizer
+
+_Entry = TypeVar("_Entry")
+
+
+class _StoredMeanwhile(Exception):
+    """Ends the wait for a lock."""
 
 
 class ReferenceComputer:
@@ -37,7 +42,7 @@ class ReferenceComputer:
         self._checkpoints = checkpoints
         self._failed: dict[tuple[str, str, Environment, str], WorkerError] = {}
         self._locks = contextlib.ExitStack()
-        self._has_lock = self._has_memory = False
+        self._has_lock = self._has_memory = self._has_worked = False
         self._files = ModelFiles()
         self._streamed_in: int | None = None
         self._loaded: ModelVariant | None = None
@@ -45,23 +50,51 @@ class ReferenceComputer:
     @contextlib.contextmanager
     def working_on(self, cell: CellPlan) -> Iterator[None]:
         with self._locks:
-            self._has_lock = self._has_memory = False
+            self._has_lock = self._has_memory = self._has_worked = False
             self._loaded = None
             yield
-            if self._has_lock:
+            if self._has_worked:
                 self._unload(cell)
         self._workers.end_slurm_jobs()
 
-    def lock_model(self, cell: CellPlan) -> bool:
-        """Wait for the lock on computing for this model. Returns False if we had it already."""
-        if self._has_lock:
-            return False
+    def lock_model(self, cell: CellPlan, waiting: Callable[[], None] = lambda: None) -> None:
+        """Wait until no other process computes for this model, unless the host has room for all."""
         self._workers.begin_long_work()
-        lock = lock_at(self._cache / "locks" / self._checkpoints.of_reference(cell).digest)
-        task = f"waiting for the references of {cell.id.model}"
-        self._locks.enter_context(holding(lock, partial(self._workers.wait, task)))
-        self._has_lock = True
-        return True
+        if not (self._has_lock or cell.shares_host):
+            name = self._checkpoints.of_reference(cell).digest
+            self._locks.enter_context(self._holding(cell, name, waiting))
+            self._has_lock = True
+
+    @contextlib.contextmanager
+    def turn_for(
+        self, cell: CellPlan, name: str, find: Callable[[], _Entry | None]
+    ) -> Iterator[_Entry | None]:
+        """Wait for the turn to compute an entry. Yields the entry if it was stored meanwhile."""
+
+        def look() -> None:
+            if find() is not None:
+                raise _StoredMeanwhile
+
+        with contextlib.ExitStack() as locks:
+            with contextlib.suppress(_StoredMeanwhile):
+                self.lock_model(cell, look)
+                if cell.shares_host:
+                    locks.enter_context(self._holding(cell, name, look))
+            yield find()
+
+    def fits_whole(self, cell: CellPlan, copies: int = 1) -> bool:
+        """Whether that many copies of the model fit in memory now. It reserves none."""
+        try:
+            found = self._checkpoints.of_reference(cell)
+            memory = self.ask(cell, "", MemoryFor(found.files))
+            size = memory.size
+            if found.quantised_by:  # a byte of its files may hold two weights
+                size = replace(size, parameters=2 * size.file_bytes)
+            need = MemoryNeed.of(size, cell)
+            others = (copies - 1) * (need.whole + INTERPRETER_BYTES)
+            return need.streamed_in(memory.free - others, cell.memory_limit) is None
+        except WorkerError:  # computing a reference reports it
+            return False
 
     def software(self, cell: CellPlan) -> Software:
         with self.failing_once(cell, "start"):
@@ -89,7 +122,7 @@ class ReferenceComputer:
             how = ", streamed from disk" if self._has_memory and self._streamed_in else ""
             return self.ask(cell, f"{cell.id.model}: computing {what}{how}", request, on_part)
 
-        files = self._checkpoints.of_reference(cell).files
+        files, self._has_worked = self._checkpoints.of_reference(cell).files, True
         try:
             if isinstance(request, Tokenize | UseTokenizer | RenderAfresh):  # which need no weights
                 request = cast(Request[Reply], replace(request, files=files))
@@ -103,6 +136,8 @@ class ReferenceComputer:
                     files = self._files
                     if variant.artifact:
                         files = self._checkpoints.float_copy_of(cell, variant.artifact)
+                    if cell.threads:
+                        ask(UseThreads(cell.threads))
                     ask(LoadForReference(files, variant.dtype, self._streamed_in))
                     for file in variant.matrices:
                         send_file(file, MATRIX_FILE, ask)
@@ -141,8 +176,17 @@ class ReferenceComputer:
             self._failed[attempt] = error
             raise
 
+    def _holding(
+        self, cell: CellPlan, name: str, waiting: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        def wait() -> None:
+            self._workers.wait(f"waiting for the references of {cell.id.model}")
+            waiting()
+
+        return holding(lock_at(self._cache / "locks" / name), wait)
+
     def _unload(self, cell: CellPlan) -> None:
-        """Give the memory back before the target loads the model."""
+        """Give the memory back before the target needs it."""
         if cell.model.trust_remote_code:  # its code stays imported, and may have patched torch
             self._workers.renew()
         elif self._loaded:

@@ -36,7 +36,7 @@ class Answer:
     paths: list[Expected]
 
 
-@dataclass
+@dataclass(eq=False)
 class Opinion:
     """What one code says of a model."""
 
@@ -45,8 +45,18 @@ class Opinion:
     answers: dict[str, Answer] = field(default_factory=dict)  # by the store's key
     unanswered: list[str] = field(default_factory=list)  # a sentence for each kind that failed
     failure: str | None = None  # why it has no answer at all
+    _findings: dict["Opinion", list[Finding]] = field(default_factory=dict, repr=False)
+
+    def take_answers(self, other: "Opinion") -> None:
+        self.answers.update(other.answers)
+        self._findings.clear()
 
     def judged_by(self, trusted: "Opinion") -> list[Finding]:
+        if trusted not in self._findings:
+            self._findings[trusted] = self._compared_with(trusted)
+        return self._findings[trusted]
+
+    def _compared_with(self, trusted: "Opinion") -> list[Finding]:
         if self.failure:
             return [
                 Finding(f"Only the other one can run the model. The error was: {self.failure}.")
@@ -109,7 +119,7 @@ class SecondOpinions:
         if 1 < (used.tolerance_used or 0) <= MOST_FP32_WIDENING:  # it may be fp32's own rounding
             with contextlib.suppress(WorkerError):  # then the narrower limits hold
                 again = self._opinion(own.holder, _own_plan(cell), with_other_kernels(_PLAIN))
-                own.answers.update(again.answers)
+                own.take_answers(again)
         return opinions
 
     def trusted_plan(self, cell: CellPlan) -> CellPlan | None:

@@ -71,6 +71,13 @@ def questions(kind: str, cell: CellPlan) -> list[Question]:
     return [Question(_shipped(kind, cell)), *filter(None, own)]
 
 
+def first_kinds(kinds: list[str]) -> list[str]:
+    """Of a cell's kinds in order: those up to its first verdict on numbers, and their like."""
+    first = next((kind for kind in kinds if kind != "tokenizer"), None)
+    alike = CONTINUATIONS if first in CONTINUATIONS else (first,)
+    return [kind for kind in kinds if kind == "tokenizer" or kind in alike]
+
+
 def own_question(kind: str, prompt: Prompt) -> Question | None:
     if kind == PROMPTS and prompt.text:
         return continuing(prompt.text, f"prompt {prompt.name}", prompt.private, prompt.medium)

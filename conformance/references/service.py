@@ -18,7 +18,7 @@ from conformance.references.cpu_workers import CpuWorkers
 from conformance.references.digests import digest_of
 from conformance.references.lookup import Key, ReferenceLookup
 from conformance.references.miniatures import Miniatures
-from conformance.references.opinions import OwnAnswerUnavailable, Replies, SecondOpinions
+from conformance.references.opinions import Opinions, OwnAnswerUnavailable, Replies, SecondOpinions
 from conformance.references.parents import with_the_parent
 from conformance.references.questions import CHECKPOINTS_OWN, SOFTWARE, Question, questions
 from conformance.references.trusted import TrustedAnswers
@@ -75,6 +75,7 @@ class Prepared(NamedTuple):
 
     answers: Answers
     errors: list[WorkerError]
+    opinions: Opinions | None = None
 
 
 class ReferenceService:
@@ -101,8 +102,14 @@ class ReferenceService:
         self.only_stored = only_stored
         self.only_quick_work = workers.only_quick_work
 
-    def prepare(self, cell: CellPlan, kinds: list[str], is_for_copying: bool = False) -> Prepared:
-        """Get the cell's files, and all of its references that need no device.
+    def prepare(
+        self,
+        cell: CellPlan,
+        kinds: list[str],
+        now: list[str] | None = None,
+        is_for_copying: bool = False,
+    ) -> Prepared:
+        """Get the cell's files, and its references that need no device: all, or those of `now`.
 
         A store that `is_for_copying` also gets fp32's control, which a run computes only if needed.
         """
@@ -113,6 +120,7 @@ class ReferenceService:
             return Prepared({}, [error])
         if SOFTWARE in kinds:
             self.opinions.meet(cell)
+        kinds = kinds if now is None else now
         plain = baselines.plain(cell)
         possible = [kind for kind in kinds if kind in CHECKPOINTS_OWN or not cell.is_quantised]
         answers = self.of_kinds(cell, possible, plain)
@@ -124,7 +132,7 @@ class ReferenceService:
         if SOFTWARE in kinds:
             try:
                 with contextlib.suppress(OwnAnswerUnavailable):  # the check reports it
-                    self.opinions.of(cell)
+                    return Prepared(answers, errors, self.opinions.of(cell))
             except WorkerError as error:
                 errors.append(error)
         return Prepared(answers, errors)
@@ -280,6 +288,8 @@ class ReferenceService:
         with contextlib.suppress(WorkerError):
             if self.only_stored or len(left := missing(due)) < 2:
                 return
+            if self.computer.fits_whole(cell):  # so that no lock is awaited only to learn this
+                return
             self.computer.lock_model(cell)
             left = missing(left) if self.computer.streams(cell) else []
             for batch in (left[at : at + _AT_ONCE] for at in range(0, len(left), _AT_ONCE)):
@@ -332,13 +342,14 @@ class ReferenceService:
         entry, label = self.lookup.find(cell, key), f"{what} of {cell.id.model}"
         if entry is None and self.only_stored:
             raise self.lookup.missing(cell, key, label)
-        if entry is None and self.computer.lock_model(cell):  # another process may have computed it
-            entry = self.lookup.find(cell, key)
-        is_new = entry is None
+        is_new = False
         if entry is None:
-            with self.computer.failing_once(cell, key.digest):
-                reply = self.computer.compute(cell, f"the {what}", variant, request)
-            entry = self.lookup.keep(cell, key, reply, label)
+            find = partial(self.lookup.find, cell, key)
+            with self.computer.turn_for(cell, key.digest, find) as entry:
+                if entry is None:
+                    with self.computer.failing_once(cell, key.digest):
+                        reply = self.computer.compute(cell, f"the {what}", variant, request)
+                    entry, is_new = self.lookup.keep(cell, key, reply, label), True
         self._on_served(ServedReference(entry.digest, is_new, str(entry.computer)))
         return entry.digest, from_plain(request.reply_type, entry.value)
 

@@ -34,7 +34,7 @@ def workers(tmp_path):
 def steps_of_preparing(workers, work):
     steps = []
 
-    def prepare(plan, kinds):
+    def prepare(plan, kinds, now):
         work()
         steps.append("prepared")
         return Prepared({"prompts": "answer"}, [])

@@ -4,12 +4,13 @@ import contextlib
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from conformance.execution.cell.fetching import Fetcher
 from conformance.execution.cell.loaded_cell import LoadedCell
 from conformance.execution.cell.quantised_baseline import QuantisedBaseline
+from conformance.execution.cell.schedule import ReferenceSchedule
 from conformance.execution.cell.served_file import Served
 from conformance.execution.cell.weights_file import WeightsFile
 from conformance.matrix.cells import CellPlan
@@ -38,13 +39,15 @@ class CellReferences:
         self.uses_tf32: bool | None = None
         # For each reference that the running check got: how to get it with another control.
         self.served: list[Callable[[Baseline], Reference]] = []
+        self.schedule = ReferenceSchedule(plan, kinds, service)
+        self._prepared: Answers | None = None  # with the plain baseline
+        self._opinions: Opinions | None = None  # if they were prepared
         self._other_answers: list[tuple[Baseline, Answers]] = []
         self._plan = plan
-        self._kinds = kinds
         self._service = service
         self._fetcher = Fetcher(plan, service, loaded)
         self._file = WeightsFile(self._fetcher)
-        self._quantised = QuantisedBaseline(kinds, self._fetcher, self._file)
+        self._quantised = QuantisedBaseline(self.schedule, self._fetcher, self._file)
 
     def settle(self, seen: Placement) -> Placement:
         """Take the scheme of the loaded model, or of a server's file. Raises an Outcome."""
@@ -77,10 +80,12 @@ class CellReferences:
         """Of the file whose weights are judged in place of the device's. Raises WorkerError."""
         return self._file.name if self.served_file or self.baseline.truth.artifact else None
 
-    @cached_property
+    @property
     def before_loading(self) -> Answers:
-        """The references that can be computed before the target loads the model."""
-        return self._fetcher.fetch(partial(self._service.prepare, self._plan, self._kinds)).answers
+        """The references that need no device, once those that precede the load are among them."""
+        if self._prepared is None:
+            self._prepared = self._prepare(self.schedule.before_loading)
+        return self._prepared
 
     @property
     def baseline(self) -> Baseline:
@@ -92,16 +97,16 @@ class CellReferences:
     def of(self, kind: str) -> Reference:
         """Raises WorkerError."""
         if kind == "tokenizer":
-            answer = self.before_loading.get(kind)
+            answer = self._plain(kind)
         elif self.scheme is None:
             is_plain = kind in CHECKPOINTS_OWN or self.baseline == baselines.plain(self._plan)
-            answer = self.before_loading.get(kind) if is_plain else None
+            answer = self._plain(kind) if is_plain else None
         elif kind in CHECKPOINTS_OWN:
             answer = self._quantised.coarse.get(kind)
         else:
             answer = self._quantised.chosen[1].get(kind)
-        if answer is None:  # a lab's check names no kind in advance
-            answer = self._fetcher.of_kinds([kind], self.baseline)[kind]
+        if answer is None:
+            answer = self._with(kind, self.baseline)
         if isinstance(answer, WorkerError):
             raise answer
         if kind in (*CHECKPOINTS_OWN, DISTANCES):
@@ -123,7 +128,7 @@ class CellReferences:
 
     def opinions(self) -> Opinions:
         """Raises WorkerError and OwnAnswerUnavailable."""
-        return self._fetcher.fetch(partial(self._service.opinions.of, self._plan))
+        return self._opinions or self._fetcher.fetch(partial(self._service.opinions.of, self._plan))
 
     def replayed(
         self,
@@ -164,13 +169,26 @@ class CellReferences:
                 return ask(baselines.with_other_kernels(self.baseline))
         return usual
 
+    def _prepare(self, now: list[str]) -> Answers:
+        ask = partial(self._service.prepare, self._plan, self.schedule.kinds, now)
+        prepared = self._fetcher.fetch(ask)
+        self._opinions = prepared.opinions or self._opinions
+        return prepared.answers
+
+    def _plain(self, kind: str) -> Reference | WorkerError | None:
+        """None if the model's files are lacking, or if a quantised cell has no plain reference."""
+        if kind not in (answers := self.before_loading):
+            due = [each for each in self.schedule.along_with(kind) if each not in answers]
+            answers.update(self._prepare(due))
+        return answers.get(kind)
+
     def _with(self, kind: str, baseline: Baseline) -> Reference:
-        """A kind with another baseline. All kinds are computed at once, to load the model once."""
+        """A kind with another baseline than the plain one. Raises WorkerError."""
         known = (each for other, each in self._other_answers if other == baseline and kind in each)
         if (answers := next(known, None)) is None:
-            kinds = [
-                each for each in dict.fromkeys([kind, *self._kinds]) if each not in CHECKPOINTS_OWN
-            ]
+            # The cell's own matrices are sent through a pipe for every load.
+            due = self.schedule.along_with(kind, loads_slowly=bool(baseline.truth.matrices))
+            kinds = [each for each in due if each == kind or each not in CHECKPOINTS_OWN]
             answers = self._fetcher.of_kinds(kinds, baseline)
             self._other_answers.append((baseline, answers))
         if isinstance(answer := answers[kind], WorkerError):

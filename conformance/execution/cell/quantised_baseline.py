@@ -4,6 +4,7 @@ from functools import cached_property
 
 from conformance.execution.cell.cell_matrices import CellMatrices
 from conformance.execution.cell.fetching import Fetcher
+from conformance.execution.cell.schedule import ReferenceSchedule
 from conformance.execution.cell.weights_file import WeightsFile
 from conformance.oracle.scheme import is_plainly_rounded
 from conformance.references import baselines
@@ -20,13 +21,13 @@ _Chosen = tuple[Baseline, Answers]
 
 
 class QuantisedBaseline:
-    """The sharpest baseline that the cell's stack and files allow, with its references."""
+    """The sharpest baseline that the cell's stack and files allow, with its first references."""
 
-    def __init__(self, kinds: list[str], fetcher: Fetcher, file: WeightsFile) -> None:
+    def __init__(self, schedule: ReferenceSchedule, fetcher: Fetcher, file: WeightsFile) -> None:
         self.scheme: Scheme | None = None  # set before a quantised cell asks for references
         self.declared: Scheme | None = None  # before a served file was read
         self.why_coarse: str | None = None
-        self._kinds = kinds
+        self._schedule = schedule
         self._fetcher = fetcher
         self._file = file
         self._plan, self._service, self._loaded = fetcher.plan, fetcher.service, fetcher.loaded
@@ -39,7 +40,7 @@ class QuantisedBaseline:
             self._decided = self._choose()
             matrices = self._fetcher.matrices
             if matrices and not self._loaded.is_loaded:  # the card was given back
-                if "weights" in self._kinds:
+                if "weights" in self._schedule.kinds:
                     self.coarse  # noqa: B018 - computed now, while the card is free anyway
                 if not matrices.are_still_loaded():
                     self._fetcher.loads_differ = True
@@ -55,7 +56,8 @@ class QuantisedBaseline:
 
     def _choose(self) -> _Chosen | Outcome:
         assert self.scheme is not None
-        plan, kinds = self._plan, [kind for kind in self._kinds if kind not in CHECKPOINTS_OWN]
+        plan = self._plan
+        kinds = [kind for kind in self._schedule.first if kind not in CHECKPOINTS_OWN]
         if self._service.checkpoints.is_its_own_truth(plan):
             copy = baselines.from_float_copy(self.scheme, self._file.stored.was_misread)
             return self._with_the_cells_rounding(copy, kinds)
