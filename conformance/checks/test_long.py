@@ -25,13 +25,13 @@ def _request(lengths: list[int]) -> TrueLongContinuations:
 
 
 def _cost(lengths: list[int]) -> Cost:
-    prompts = [*lengths, max(lengths)]  # one more, for a boundary that the config names
-    return Cost(tokens=2 * sum(prompts), passes=len(prompts) * STEPS)
+    """A trained model repeats the text, so only the shortest and the longest prompt are decoded."""
+    return Cost(tokens=min(lengths) + 2 * max(lengths), passes=2 * STEPS)
 
 
 @pytest.mark.conformance_check(
     "long",
-    order=80,
+    order=111,
     reference="long",
     request=_request,
     cost=_cost,

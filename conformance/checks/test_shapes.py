@@ -6,7 +6,7 @@ from itertools import cycle, islice
 import pytest
 
 from conformance import shipped
-from conformance.catalogue import Reproduction
+from conformance.catalogue import Cost, Reproduction
 from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.engine_steps import later_steps, require_prefill
 from conformance.oracle.forced import judge_forced
@@ -21,6 +21,9 @@ from conformance.worker.protocol.verdicts import Evidence
 
 BATCHES = (2, 7, 8, 9, 15, 16, 17, 31, 32, 33)
 _LENGTHS = (1, 2, *(edge + side for edge in (8, 16, 32, 64, 128, 256) for side in (-1, 0, 1)))
+# What a larger shape leaves behind shows most just above an edge, where a tile is nearly all
+# padding. So only those sizes are tried again on the way down, and the smallest, which cost little.
+_AGAIN = (129, 65, 33, 17, 9, 8, 7, 2, 1)
 _LENGTH, _BATCH = "prompt length", "batch size"
 
 
@@ -30,13 +33,14 @@ def _request(lengths: list[int]) -> TrueShapes:
 
 @pytest.mark.conformance_check(
     "shapes",
-    order=104,
+    order=112,
     reference="shapes",
     request=_request,
+    cost=lambda lengths: Cost(tokens=2300, passes=30),
     explain=Reproduction(own_paths=True, pooled=True),
 )
 def test_shapes(conformance_cell: Cell) -> None:
-    """The model is right on both sides of the usual tile sizes, in rising and falling order."""
+    """The model is right on both sides of the usual tile sizes, also after larger shapes."""
     cell, trials = conformance_cell, ShapeTrials(conformance_cell)
     reference = cell.reference("shapes")
     truth, paths = reference.reply_as(ShapePaths), pooled(reference.paths)
@@ -50,11 +54,13 @@ def test_shapes(conformance_cell: Cell) -> None:
         trials.unjudged(prompts[-1], truth.beyond)
     trials.prompt(rows[0], "after the longest")
     for path in prompts[-2::-1]:
-        trials.prompt(path, "going down", was_prefilled=True)
+        if len(path.prompt) in _AGAIN:
+            trials.prompt(path, "going down", was_prefilled=True)
     for size in batches:
         trials.batch(rows, size)
     for size in batches[-2::-1]:
-        trials.batch(rows, size, "going down")
+        if size in _AGAIN:
+            trials.batch(rows, size, "going down")
 
     trials.conclude()
     sizes = f" and batches of up to {batches[-1]}" if batches else ""
