@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.common import files_of, table
+from benchmarks.common import add_device_options, device_of, files_of, table
 from benchmarks.faults import EXPERT_FAULTS, FAULTS, Change, scaled_module
 from benchmarks.inspected import Inspected, as_control
 from benchmarks.localisation import Score, localise
@@ -30,7 +30,7 @@ from conformance import shipped
 from conformance.matrix.names import FLOAT_DTYPES
 from conformance.oracle.forced import judge_forced
 from conformance.oracle.tolerance import expected_from
-from conformance.oracle.trace import worst
+from conformance.oracle.trace import Finding, worst
 from conformance.references.questions import STEPS
 from conformance.worker.model import generation
 from conformance.worker.model.traces import summarise
@@ -59,16 +59,23 @@ class Trial:
 class Subject:
     """A model in one dtype, with its reference and control."""
 
-    def __init__(self, files: ModelFiles, dtype: str, device: str, paths: Any, truths: Any) -> None:
+    def __init__(
+        self, files: ModelFiles, dtype: str, stack: StackSpec, paths: Any, truths: Any
+    ) -> None:
         self.loaded = loading.load_for_reference(files, dtype)
         controls = zip(paths, truth.control(as_control(self.loaded, dtype), paths), strict=True)
         self.paths = [expected_from(path, dtype, each, dtype == "fp32") for path, each in controls]
-        if device != "cpu":
-            self.loaded = loading.load(files, dtype, StackSpec(device=device))
+        if stack.device != "cpu":
+            self.loaded = loading.load(files, dtype, stack)
         self.truths = truths
-        self.files, self.dtype = files, dtype
+        self.files, self.dtype, self.stack = files, dtype, stack
 
-    def try_out(self, change: Change) -> tuple[dict[str, bool], float | None]:
+    @property
+    def faults(self) -> dict[str, Change]:
+        has_experts = self.paths[0].routing_margins is not None
+        return {**FAULTS, **(EXPERT_FAULTS if has_experts else {})}
+
+    def try_out(self, change: Change) -> tuple[dict[str, bool], Finding]:
         findings, flagged = [], dict.fromkeys(RULES, False)
         for path, true_scores in zip(self.paths, self.truths, strict=True):
             recorded = []
@@ -86,10 +93,10 @@ class Subject:
             for rule, passes in PEERS.items():
                 flagged[rule] |= not passes(torch.stack(steps), true_scores)
         finding = worst(findings)
-        return {**flagged, OURS: finding.problem is not None}, finding.tolerance_used
+        return {**flagged, OURS: finding.problem is not None}, finding
 
     def localisation(self) -> Score:
-        return localise(Inspected(self.files, self.dtype))
+        return localise(Inspected(self.files, self.dtype, self.stack))
 
     def smallest_visible_error(self) -> float | None:
         def caught(error: float) -> bool:
@@ -100,7 +107,7 @@ class Subject:
 
 
 def subjects(
-    name: str, dtypes: list[str], device: str, scratch: Path
+    name: str, dtypes: list[str], stack: StackSpec, scratch: Path
 ) -> Iterator[tuple[str, Subject]]:
     files = files_of(name, scratch)
     reference = loading.load_for_reference(files, "fp32")
@@ -108,15 +115,14 @@ def subjects(
     paths = truth.true_continuations(reference, prompts, STEPS).paths
     truths = [truth.in_one_pass(reference, truth.Prompt(p.prompt), p.tokens) for p in paths]
     for dtype in dtypes:
-        yield dtype, Subject(files, dtype, device, paths, truths)
+        yield dtype, Subject(files, dtype, stack, paths, truths)
 
 
 def trials_of(model: str, dtype: str, subject: Subject) -> Iterator[Trial]:
-    has_experts = subject.paths[0].routing_margins is not None
-    faults = {**FAULTS, **(EXPERT_FAULTS if has_experts else {})}
-    for faulty, changes in ((False, VARIANTS), (True, faults)):
+    for faulty, changes in ((False, VARIANTS), (True, subject.faults)):
         for name, change in changes.items():
-            flagged, used = subject.try_out(change)
+            flagged, finding = subject.try_out(change)
+            used = finding.tolerance_used
             print(f"{model} {dtype} {name}: {used}", file=sys.stderr)
             yield Trial(model, dtype, name, faulty, flagged, used)
 
@@ -166,14 +172,15 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--dtypes", nargs="+", choices=FLOAT_DTYPES, default=FLOAT_DTYPES)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--device", default="cpu", help="where the faults of `rules` run")
+    add_device_options(parser)
     options = parser.parse_args()
+    stack = device_of(options)
     transformers.logging.disable_progress_bar()
     trials, smallest, scores = [], {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # where activations are spooled
         for model in options.models:
-            for dtype, subject in subjects(model, options.dtypes, options.device, Path(scratch)):
+            for dtype, subject in subjects(model, options.dtypes, stack, Path(scratch)):
                 if "rules" in options.parts:
                     trials += trials_of(model, dtype, subject)
                     smallest[model, dtype] = subject.smallest_visible_error()

@@ -7,6 +7,7 @@ import functools
 
 import torch
 
+from benchmarks.common import ON_THE_CPU
 from benchmarks.faults import Change
 from benchmarks.patching import Patch
 from conformance import shipped
@@ -21,9 +22,10 @@ from conformance.worker.checks.watching import decode, forcer_for, path_through
 from conformance.worker.model.loaded import LoadedModel
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.protocol.dtypes import DTYPES, Approximation
+from conformance.worker.protocol.stacks import StackSpec
 from conformance.worker.protocol.watching import Replays
 from conformance.worker.reference.approximations import use_other_kernels
-from conformance.worker.serving.loading import load_for_reference
+from conformance.worker.serving.loading import load, load_for_reference
 
 
 def as_control(loaded: LoadedModel, dtype: str) -> LoadedModel:
@@ -36,10 +38,12 @@ def as_control(loaded: LoadedModel, dtype: str) -> LoadedModel:
 class Inspected:
     """A model in one dtype, with its reference. Activations are spooled in the working folder."""
 
-    def __init__(self, files: ModelFiles, dtype: str) -> None:
+    def __init__(self, files: ModelFiles, dtype: str, stack: StackSpec = ON_THE_CPU) -> None:
         self.loaded = load_for_reference(files, dtype)
         self.reference = load_for_reference(files, "fp32")
         self.control = as_control(self.loaded, dtype)
+        if stack.device != "cpu":
+            self.loaded = load(files, dtype, stack)
         self.dtype, self.epsilon = dtype, DTYPES[dtype].epsilon
         text = shipped.fixture("prompts")["long"]["text"]
         self.batches = [[path_through(self.loaded, text, *sizes)] for sizes in (RAGGED, ALIGNED)]

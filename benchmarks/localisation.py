@@ -21,6 +21,7 @@ MODULES_FOR_EACH_KIND = 6
 
 def _noisy(tensor: torch.Tensor) -> torch.Tensor:
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+    noise = noise.to(tensor.device)
     return tensor + (0.1 * tensor.float().std(-1, keepdim=True) * noise).to(tensor.dtype)
 
 

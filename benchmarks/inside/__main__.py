@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import transformers
 
-from benchmarks.common import files_of, table
+from benchmarks.common import add_device_options, device_of, files_of, table
 from benchmarks.inside.kernels import Cases, Fault, scaled, wrong, wrong_module
 from benchmarks.inspected import Inspected
 from conformance.matrix.names import FLOAT_DTYPES
@@ -101,7 +101,9 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=FLOAT_DTYPES, default=["bf16", "fp16"])
     parser.add_argument("--cases", default="", metavar="PATTERN")
     parser.add_argument("--smallest", action="store_true", help="find the smallest visible faults")
+    add_device_options(parser)
     options = parser.parse_args()
+    stack = device_of(options)
     transformers.logging.disable_progress_bar()
     cases = importlib.import_module(f"benchmarks.inside.{options.set}").CASES
     done, sizes = [], [["model", "dtype", "in `aten.mm`", "in one module"]]
@@ -110,7 +112,7 @@ def main() -> None:
         for model in options.models:
             files = files_of(model, Path(scratch))
             for dtype in options.dtypes:
-                inspected = Inspected(files, dtype)
+                inspected = Inspected(files, dtype, stack)
                 if options.smallest:
                     in_mm = smallest(inspected, lambda factor: wrong("mm", scaled(factor)))
                     in_module = smallest(

@@ -23,6 +23,7 @@ from benchmarks.inside.kernels import (
     wrong_module,
 )
 from benchmarks.patching import Patch
+from conformance.worker.reference.in_fp64 import by_name
 
 
 def _truncating_each_tile(_: Any, left: Tensor, right: Tensor) -> Tensor:
@@ -68,17 +69,19 @@ def _attention_with(exp: Any, rounds_weights: bool) -> Any:
     def kernel(
         operator: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **how: Any
     ) -> Any:
-        output, statistics = operator(query, key, value, *args, **how)
+        output, *statistics = operator(query, key, value, *args, **how)
+        call = by_name(operator, (query, key, value, *args), how)
         groups = query.shape[1] // key.shape[1]
         key, value = (each.float().repeat_interleave(groups, 1) for each in (key, value))
         scores = query.float() @ key.mT * how["scale"]
-        scores = scores if how.get("attn_mask") is None else scores + how["attn_mask"]
-        if args[1:2] == (True,):
-            scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1).bool(), -torch.inf)
+        mask = call.get("attn_mask", call.get("attn_bias"))
+        scores = scores if mask is None else scores + mask
+        if call["is_causal"]:
+            scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
         weights = exp(scores - scores.amax(-1, keepdim=True))
         total = weights.sum(-1, keepdim=True)
         weights = weights.to(query.dtype).float() if rounds_weights else weights
-        return output.copy_(weights @ value / total), statistics
+        return output.copy_(weights @ value / total), *statistics
 
     return kernel
 
@@ -90,7 +93,8 @@ def _last_rows_stale(result: Tensor) -> Tensor:
 def _rope_base(patch: Patch) -> None:
     rotary = patch.model.model.rotary_emb
     count = len(rotary.inv_freq)
-    patch.set(rotary, "inv_freq", rotary.inv_freq * 1.05 ** (torch.arange(count) / count))
+    factors = 1.05 ** (torch.arange(count) / count)
+    patch.set(rotary, "inv_freq", rotary.inv_freq * factors.to(patch.device))
 
 
 def _tile_of_the_projection_dropped(patch: Patch) -> None:
@@ -119,8 +123,8 @@ def _three_strided_sums(_: Any, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _mean_in_sequence(_: Any, inputs: Tensor, axes: list[int], keep: bool = False) -> Tensor:
-    total = inputs.numpy().cumsum(axes[0], dtype="float32").take([-1], axes[0])
-    mean = torch.from_numpy(total).to(inputs.dtype) * (1 / inputs.shape[axes[0]])
+    total = inputs.cpu().numpy().cumsum(axes[0], dtype="float32").take([-1], axes[0])
+    mean = torch.from_numpy(total).to(inputs) * (1 / inputs.shape[axes[0]])
     return mean if keep else mean.squeeze(axes[0])
 
 
@@ -189,7 +193,7 @@ CASES = Cases(
         "mm as a tree of tiles, last first": kernels(mm=_pairwise),
         "mm as three strided sums, each rounded": kernels(mm=_three_strided_sums),
         "attention that rounds its weights, and softmax by exp2": kernels(
-            **{ATTENTION: _attention_with(torch.exp, True)},
+            **dict.fromkeys(ATTENTION.split(), _attention_with(torch.exp, True)),
             _softmax=_softmax_with(lambda scores: (scores * 1.4426950409).exp2()),
         ),
         "mean one term after another, and rsqrt as 1 ÷ sqrt": kernels(

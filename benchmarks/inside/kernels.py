@@ -14,7 +14,15 @@ from torch.utils._pytree import tree_map
 from benchmarks.faults import Change
 from benchmarks.patching import Patch
 
-ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+# The fused kernels of a CPU, of CUDA cards and of other devices, as `wrong` takes several names.
+ATTENTION = " ".join(
+    f"_scaled_dot_product_{name}"
+    for name in (
+        "flash_attention_for_cpu",
+        *("flash_attention", "efficient_attention", "cudnn_attention"),
+        "fused_attention_overrideable",
+    )
+)
 Kernel = Callable[..., Any]  # it gets the operator, then its arguments
 
 

@@ -167,6 +167,7 @@ class Target(Table):
     launcher: Command = []
     env: Env = {}
     cards: Annotated[int, Field(ge=1, le=64)] = Field(_IMPLIED, validate_default=True)
+    workers_per_card: Annotated[int, Field(ge=1, le=64)] = 1
     approximations: Approximations = []
     accepted_fallbacks: Operators = []
     required: bool = Field(_IMPLIED, validate_default=True)
@@ -285,6 +286,10 @@ class Target(Table):
         if self.cards > 1 and self.device != self.kind:
             raise ValueError(
                 f"for several cards, write device = '{self.kind}', with no card number."
+            )
+        if self.cards > 1 and self.workers_per_card > 1:
+            raise ValueError(
+                "a model on several cards cannot share them; remove `workers_per_card`."
             )
         for name, value in self.stack_variables.items():
             if name == "PT_HPU_LAZY_MODE" and self.env.get(name, value) != value:

@@ -14,6 +14,7 @@ from conformance.worker.protocol.engines import NO_SERVER
 from conformance.worker.protocol.records import Settings
 
 _KERNELS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+SDPA_BACKENDS = ("flash", "efficient", "cudnn", "math")
 # The arguments of vllm.LLM whose product is its number of workers, each of which takes a card.
 _VLLM_SPLITS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 
@@ -58,6 +59,7 @@ class TorchOptions(Options):
     compile_backend: Text | None = None
     autocast: bool = False
     attention: Annotated[str, one_of("attention kernel", _KERNELS)] | None = None
+    sdpa_backend: Annotated[str, one_of("SDPA backend", SDPA_BACKENDS)] | None = None
     static_cache: bool = False
     quantized_cache: Annotated[str, one_of("cache dtype", ("int8", "int4"))] | None = None
 
@@ -65,6 +67,8 @@ class TorchOptions(Options):
     def _is_consistent(self) -> "TorchOptions":
         if self.compile_backend and not self.compile:
             raise ValueError("`compile_backend` does nothing alone; add `compile = true`.")
+        if self.sdpa_backend and self.attention not in (None, "sdpa"):
+            raise ValueError(f"`sdpa_backend` does nothing for {self.attention}; remove one.")
         if self.static_cache and self.quantized_cache:
             raise ValueError("a cache is static or quantised, not both; remove one.")
         return self

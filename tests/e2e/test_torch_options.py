@@ -32,7 +32,15 @@ def problem_of(loaded, dtype):
 
 
 @pytest.mark.parametrize(
-    "options", [{"autocast": True}, {"attention": "eager"}, {"static_cache": True}, COMPILED]
+    "options",
+    [
+        {"autocast": True},
+        {"attention": "eager"},
+        {"sdpa_backend": "math"},
+        {"sdpa_backend": "flash"},
+        {"static_cache": True},
+        COMPILED,
+    ],
 )
 def test_an_option_keeps_the_numbers_right(files, options):
     reference = loading.load_for_reference(files, "fp32")
@@ -53,6 +61,8 @@ def test_another_kernel_or_cache_is_a_fallback(files):
     loaded = loaded_with(files, "fp32", {"attention": "eager"})
     loaded.model.config._attn_implementation = "sdpa"
     assert "through sdpa, not through eager" in problem_of(loaded, "fp32")
+    loaded = loaded_with(files, "fp32", {"sdpa_backend": "cudnn"})
+    assert "torch's math kernel, not through its cudnn kernel" in problem_of(loaded, "fp32")
     loaded = loaded_with(files, "fp32", {"static_cache": True})
     loaded.model.generation_config.cache_implementation = None
     assert "not a static one" in problem_of(loaded, "fp32")

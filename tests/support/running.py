@@ -23,7 +23,8 @@ device = "cpu"
 """
 
 
-def planted_target(fault, device="cpu", dtype="fp32", env="", keys=""):
+def planted_target(fault, device="cpu", dtype="fp32", env="", keys="", module=""):
+    env += f', PLANTED_MODULE = "{module}"' if module else ""
     return f"""
 [targets.{fault}]
 device = "{device}"

@@ -80,8 +80,14 @@ def _report(plan: CellPlan, leased: LeasedWorker, events: RunEvents) -> ProbeRep
             lack = f"it needs {target.cards} {target.kind} cards and has {count}"
             return ProbeReport(absent=lack if count else f"there is no {target.device}")
         if not worker.is_scheduled:
-            pool = Pool(worker.host, target.kind, cards.ids, cards.mask, cards.has_canary)
-            leased.pools[plan.id.target] = pool
+            leased.pools[plan.id.target] = Pool(
+                worker.host,
+                target.kind,
+                cards.ids,
+                cards.mask,
+                cards.has_canary,
+                target.workers_per_card,
+            )
     while True:
         try:
             return leased.start(plan).ask(request, plan.timeout)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import types
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,21 @@ def test_a_lease_is_of_all_its_cards_or_of_none(pool):
     assert take(pool, 1).cards == ["2"]  # the one who waits holds nothing
     pair.release()
     assert pool.variables(take(pool, 2).cards) == {"CUDA_VISIBLE_DEVICES": "0,1"}
+
+
+def test_a_card_is_shared_only_among_workers_that_ask_to_share(pool):
+    shared, whole = replace(pool, workers_per_card=2), take(pool, 1)
+    seats = [take(shared, 1) for _ in range(4)]
+    assert [each.cards for each in (whole, *seats)] == [["0"], ["1"], ["2"], ["1"], ["2"]]
+    seats[0].release()
+    seats[0] = take(shared, 1)
+    with pytest.raises(WouldWait):
+        take(shared, 1)
+    seats[0].release()
+    with pytest.raises(WouldWait):
+        take(pool, 1)
+    seats[2].release()
+    assert take(pool, 1).cards == ["1"]
 
 
 def test_nobody_waits_for_sick_cards(pool):

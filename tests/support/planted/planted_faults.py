@@ -11,6 +11,7 @@ import sys
 import torch
 from torch.nn import functional
 
+KIND = os.environ.get("PLANTED_DEVICE", "cpu")  # the kind of device that gets the fault
 _KERNELS = torch.library.Library("aten", "IMPL")
 
 
@@ -78,11 +79,19 @@ def card_that_is_not_used():
 
 
 def weights_widened():
-    torch.nn.Module.to = lambda module, *args, **kwargs: module.float()
+    wraps(torch.nn.Module, "to")(lambda original, *a, **k: original(*a, **k).float())
 
 
 def computes_in_bf16():
-    torch.set_autocast_enabled("cpu", True)
+    @wraps(torch.nn.Module, "to")  # by then the device is registered
+    def _(original, *args, **kwargs):
+        torch.set_autocast_dtype(KIND, torch.bfloat16)
+        torch.set_autocast_enabled(KIND, True)
+        return original(*args, **kwargs)
+
+
+def tf32_switched_on():
+    torch.set_float32_matmul_precision("high")
 
 
 def tokenizer_drops_emoji():
@@ -215,6 +224,11 @@ def log_softmax_shifted():
 def leaks():
     kept = []
     on_each_prompt(lambda: kept.append(torch.ones(1 << 17)))
+
+
+def leaks_on_the_device():
+    kept = []
+    on_each_prompt(lambda: kept.append(torch.ones(1 << 17).to(KIND)))
 
 
 def segfaults():
@@ -433,8 +447,9 @@ def module_a_little_high():
 
 
 def kernel(name):
-    """Replace a CPU kernel below the dispatcher, as a device has its own."""
-    return lambda replacement: _KERNELS.impl(name, replacement, "CPU")
+    """Replace the device's kernel below the dispatcher."""
+    key = KIND.upper() if KIND in ("cpu", "cuda", "xpu", "mps", "hpu") else "PrivateUse1"
+    return lambda replacement: _KERNELS.impl(name, replacement, key)
 
 
 def product(left, right):
