@@ -15,6 +15,7 @@ import os
 import types
 import weakref
 from collections import deque
+from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -154,6 +155,15 @@ def _histc(tensor, *args):
     return _kernel(aten.histc.default, tensor.float(), *args).to(tensor.dtype)
 
 
+def _in_autocast_dtype(operator, *args, **kwargs):
+    def cast(value):
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return value.to(torch.get_autocast_dtype(NAME)) if is_float else value
+
+    with torch.autocast(NAME, enabled=False):
+        return operator(*tree_map(cast, args), **tree_map(cast, kwargs))
+
+
 module = types.SimpleNamespace(
     is_available=lambda: True,
     is_initialized=lambda: True,
@@ -175,6 +185,9 @@ _kernels.impl("_copy_from", _copy_from, "PrivateUse1")
 _kernels.impl("resize_", _resize, "PrivateUse1")
 _kernels.impl("histc", _histc, "PrivateUse1")
 _others.fallback(_kernel, "PrivateUse1")
+_others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for _operator in (aten.linear, aten.matmul, aten.scaled_dot_product_attention):
+    _kernels.impl(_operator.default, partial(_in_autocast_dtype, _operator), "AutocastPrivateUse1")
 
 # torch would copy the storage, which these tensors lack; for `lazy` and XLA it clones too.
 _deepcopy = torch.Tensor.__deepcopy__
