@@ -7,10 +7,11 @@ from conformance.matrix.stacks import STACKS
 from conformance.results.case import Case
 from conformance.results.folder import ModelRecord, TargetRecord
 from conformance.worker.protocol.servers import UNNAMED
-from conformance.worker.protocol.verdicts import Blame
+from conformance.worker.protocol.verdicts import Blame, Cause
 
 LIVE = "live"  # the stack of a model that was handed to `conformance.check`
 _GENERAL = ("python", "numpy", "torch", "transformers")  # every target has these
+_ONE_OF_TWO = "The device is not involved. The trusted code could be the wrong one instead."
 
 
 class Culprit(NamedTuple):
@@ -32,7 +33,9 @@ def culprit(case: Case, origin: Origin, model: ModelRecord) -> Culprit | None:
         case Blame.FEATURE:
             return Culprit(f"the feature {case.feature} of {_stack(target).name}")
         case Blame.TRANSFORMERS:
-            return Culprit(_named(target, "transformers"), "It goes wrong on a CPU too.")
+            is_one_of_two = case.cause == Cause.SOFTWARE_DIFFERS
+            more = _ONE_OF_TWO if is_one_of_two else "It goes wrong on a CPU too."
+            return Culprit(_named(target, "transformers"), more)
         case Blame.MODEL:
             digest = f" (digest {case.model_digest[:12]})" if case.model_digest else ""
             own = f"The fault is in its own code or files{digest}."

@@ -13,10 +13,11 @@ from conformance import shipped
 
 _TAGS = {"em": "em", "strong": "b"}
 # The terms that the oracle's sentences use. The rest, such as "new", are everyday words too.
-_IN_SENTENCES = re.compile(
-    r"(?<![\w.'\"`-])(logit error|log-sum-exp|logit|near-tie|prefill|forced decoding|reference"
-    r"|decoding|control|step|module|operator|KL|trusted answer)s?(?![\w\"`-]|\.\w)"
-)
+IN_SENTENCES: tuple[str, ...] = ("logit error", "logit", "log-sum-exp", "near-tie", "step")
+IN_SENTENCES += ("prefill", "decoding", "reference", "control", "trusted answer")
+IN_SENTENCES += ("module", "operator", "KL")
+_ANY = "|".join(IN_SENTENCES)
+_A_TERM = re.compile(rf"""(?<![\w.'"`-])({_ANY})s?(?![\w"`-]|\.\w)""")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def defined(name: str) -> Term:
 def terms_in(text: str) -> Iterator[tuple[str, str | None]]:
     """The text in pieces. The first use of each term is a piece, which comes with its name."""
     seen, end = set(), 0
-    for match in _IN_SENTENCES.finditer(text):
+    for match in _A_TERM.finditer(text):
         if match[1] not in seen:
             yield from ((text[end : match.start()], None), (match[0], match[1]))
             seen.add(match[1])

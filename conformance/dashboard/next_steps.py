@@ -25,7 +25,16 @@ class Commands:
     rerun: str
     explain: str | None  # None if it has been run, or would find nothing
     matrix: str | None  # the file in whose folder they are run; None for a shipped matrix
-    lacks_run_folder: bool  # so `explain` has RUN_DIR in its place
+    run_folder: str | None  # its path from there, if it lies within
+
+    @property
+    def is_in_run_folder(self) -> bool:
+        return self.run_folder == "."
+
+    @property
+    def lacks_run_folder(self) -> bool:
+        """Whether `explain` has RUN_DIR in its place."""
+        return self.explain is not None and self.run_folder is None
 
 
 def advice_of(case: Case) -> str:
@@ -44,14 +53,13 @@ def commands_of(entry: Entry, is_explained: bool) -> Commands | None:
     file = name if name != origin.matrix or name.endswith(".toml") else None
     # The whole cell is run again, since a fault may depend on earlier checks.
     rerun = shlex.join(["conformance", "run", name, "-k", f"[{cell}]"])
-    case = entry.alike_in_cell[0]
+    case, folder = entry.alike_in_cell[0], _from_the_matrix(origin.folder, origin.matrix)
     if is_explained or not _explain_can_help(case, entry):
-        return Commands(rerun, None, file, False)
-    folder = _from_the_matrix(origin.folder, origin.matrix)
+        return Commands(rerun, None, file, folder)
     words = ["conformance", "explain", folder or RUN_DIR, *cell]
     words += ["--check", case.check] * (case is not case_to_explain(entry.cell.cases))
     words += ["--matrix", name] * bool(file)
-    return Commands(rerun, shlex.join(words), file, folder is None)
+    return Commands(rerun, shlex.join(words), file, folder)
 
 
 def _from_the_matrix(folder: Path | None, matrix: str) -> str | None:

@@ -1,36 +1,152 @@
 """The pages of cases and the lists of failures, as Chromium shows them from a folder."""
 
-import shlex
-
 import pytest
 
+from conformance.diagnosis.rules import advice_for
 from conformance.results.case import Detail
 from conformance.results.explanations import write_explanation
-from conformance.results.inner_errors import OperatorError
+from conformance.results.inner_errors import ModuleError, OperatorError
+from conformance.results.reproduction import RequestToRepeat
 from tests.support.pages import report, text, visit
 from tests.support.run_folders import HOSTILE, case, explanation, write_run
 
-GEMMA = ("gemma2-1-mini", "hpu-lazy", "bf16")
+
+def lines(page, selector):
+    return [" ".join(line.split()) for line in page.locator(selector).all_inner_texts()]
+
+
+def middle(page, selector):
+    box = page.locator(selector).first.bounding_box()
+    return box["y"] + box["height"] / 2
 
 
 def test_the_overview_leads_from_what_broke_to_its_cause(page, site):
     visit(page, site, "index.html")
-    assert text(page, "h1") == "✗ 30 red cases on 2 of 5 targets; 30 newly red"
-    news = [" ".join(line.split()) for line in page.locator("#news li").all_inner_texts()]
-    assert news[0].startswith("✗ mismatch 28 cases in 4 cells on hpu-lazy new")
-    assert "on arc new flaky" in news[1]
-    assert news[2] == "versions driver 1.21.2 → 1.22.0 on hpu-lazy, hpu-eager"
+    assert text(page, "h1") == "✗ 30 red cases on 2 of 5 targets; 28 newly red"
+    news = lines(page, "#news li")
+    assert news[0].startswith("✗ wrong answer 28 cases in 4 cells on hpu-lazy new")
+    assert "on arc flaky qwen2" in news[1]
+    assert news[2] == "versions on hpu-lazy, hpu-eager: driver 1.21.2 → 1.22.0"
     assert news[3].startswith("fixed 2 cases in 2 cells on h100")
+    assert 'The failure was "On prompt' in news[3]
 
-    page.click("#news li a")
-    assert "cause mismatch blame device: the device, its driver" in text(page, "#diagnosis")
-    assert [shlex.split(line) for line in page.locator(".command").all_inner_texts()] == [
-        ["conformance", "run", "nightly.toml", "-k", "[gemma2-1-mini-hpu-lazy-bf16]"],
-        ["conformance", "explain", str(max(site.parent.glob("2026*"))), *GEMMA],
+    page.click("#news .message a")
+    assert text(page, "h1") == "✗ Wrong answer gemma2-1-mini in bf16 on hpu-lazy · decode"
+    assert "The model is a miniature, with random weights." in text(page, "#wrong")
+    assert text(page, "#fault").startswith("The device Gaudi 2 (hpu) with driver 1.22.0.")
+    assert "What changed in between: driver 1.21.2 → 1.22.0." in text(page, "#since")
+    assert lines(page, ".command") == [
+        "conformance run nightly.toml -k '[gemma2-1-mini-hpu-lazy-bf16]'"
     ]
     assert "last passed 2026-03-07 02:00 UTC" in text(page, "#history")
-    assert "changed since driver 1.21.2 → 1.22.0" in text(page, "#history")
     assert page.locator("mark").all_inner_texts() == ["hills", "north"]
+    page.click("#wrong a:text('logit error')")
+    assert text(page, ":target") == "logit error"
+
+
+def test_the_answer_comes_first_and_then_what_is_faulty(page, tmp_path):
+    right = [OperatorError(name=f"aten.op{n}", judged=1, used=0.3) for n in range(9)]
+    steps = Detail(name="p", errors=[1.0] * 32, limits=[0.1] * 32)
+    run = write_run(tmp_path, 1, case("fail", detail=steps, advice=advice_for("mismatch"), log="!"))
+    write_explanation(run, explanation(errors=[0.1, 9.0], operators=right))
+    page.set_viewport_size({"width": 1280, "height": 800})
+    visit(page, report(tmp_path), "cases/*")
+    order = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
+    assert order[:5] == ["answer", "layers", "steps", "log", "operators"]
+    assert lines(page, "#answer h2") == ["What is wrong", "Whose fault", "What to do next"]
+    assert middle(page, ".plot") < 600
+    assert "explain" not in text(page, "main") and "aten.op0" not in text(page, "main")
+
+
+@pytest.mark.parametrize("width", [390, 820, 1280])
+def test_no_figure_of_a_case_is_off_the_screen(page, tmp_path, fleet, width):
+    name = "model.language_model.layers.27.self_attn.q_proj"
+    wrong = OperatorError(
+        name="aten._scaled_dot_product_flash_attention_for_cpu", dtype="bf16", calls=12345,
+        judged=12345, noise=1234.5, gain=0.01, used=411.0, problem="It is high.",
+        shapes="[1, 32, 1024, 128] × [1, 32, 1024, 128] × [1, 32, 1024, 128]",
+    )  # fmt: skip
+    layers = [ModuleError(name=name, phase="decode", error=0.5, limit=2e-5)]
+    write_run(tmp_path, 1, case("fail", check="layers", operators=[wrong], layers=layers))
+    page.set_viewport_size({"width": width, "height": 800})
+    for site, pattern, figures in (
+        (report(tmp_path), "cases/*", ["✗ 411×", "✗ 25,000×"]),
+        (fleet, "cases/*llama-1b-int4-quality*", ["0.24", "0.050", "0.0080"]),
+        (fleet, "cases/*-stops-*", ["' 3 4 5 6'"]),
+    ):
+        visit(page, site, pattern)
+        shown = page.locator("td:visible, dd:visible, .command")
+        assert set(figures) <= set(shown.all_inner_texts())
+        edges = shown.evaluate_all("all => all.map(each => each.getBoundingClientRect().right)")
+        assert max(*edges, page.evaluate("document.documentElement.scrollWidth")) <= width
+
+
+def test_a_feature_is_named_with_its_server_and_its_plain_target(page, fleet):
+    visit(page, fleet, "cases/*speculation*")
+    assert text(page, "#fault").startswith(
+        "The feature speculation of the server llama-server b7455. "
+        "Without the feature speculation, on llama, this check passes."
+    )
+
+
+def test_a_wrong_first_token_has_a_limit_line_and_titled_axes(page, tmp_path):
+    gaps = Detail(name="p").with_gaps([(0.16, 0.0004)])
+    write_run(tmp_path, 1, case("fail", detail=gaps))
+    visit(page, report(tmp_path), "cases/*")
+    limit, plot = (page.locator(part).bounding_box() for part in (".plot .limit", ".plot > svg"))
+    assert limit["width"] == pytest.approx(plot["width"], abs=10)
+    assert middle(page, ".plot .over") < middle(page, ".plot .limit")
+    assert lines(page, ".axis-title") == ["The reference's lead, in logits (logarithmic scale)", "Step"]
+
+
+def test_zero_is_drawn_on_a_line_of_its_own(page, tmp_path):
+    gaps = Detail(name="p").with_gaps([(0.0, 0.004), (0.001, 0.004), (0.2, 0.004)])
+    write_run(tmp_path, 1, case("fail", detail=gaps))
+    visit(page, report(tmp_path), "cases/*")
+    labels = page.locator(".decade").all()
+    heights = {label.text_content(): label.get_attribute("y") for label in labels}
+    dots = [dot.get_attribute("cy") for dot in page.locator(".plot .within").all()]
+    assert dots == [heights["0"], heights["0.001"]] and dots[0] != dots[1]
+
+
+def test_the_list_of_failures_leaves_nothing_out(page, fleet):
+    visit(page, fleet, "failures.html")
+    untested = text(page, "#untested")
+    assert "mac (second) has left no run since 2026-03-04" in untested
+    assert "tpu (second) tested nothing, because torch_xla is not installed." in untested
+    linked = page.eval_on_selector_all(".cells a", "all => all.map(each => each.href)")
+    assert sorted(linked) == sorted(file.as_uri() for file in fleet.glob("cases/*"))
+    assert "since 2026-03-01 or earlier (7 days)" in lines(page, ".age")
+    assert "Passed before; skipped now. Excluded by the matrix" in text(page, "#news")
+
+
+def test_a_long_line_of_settings_keeps_its_target_and_its_empty_value(page, tmp_path):
+    names = [f"A_SETTING_WITH_A_LONG_NAME_{n}" for n in range(12)]
+    for day, value in ((1, "1"), (2, "")):
+        write_run(tmp_path, day, case(target="mine"), env=dict.fromkeys(names, value))
+    page.set_viewport_size({"width": 820, "height": 800})
+    visit(page, report(tmp_path), "index.html")
+    assert text(page, "#news li").startswith(f"settings on mine: env.{names[0]} 1 → (empty),")
+    line, name = (page.locator(part).bounding_box() for part in ("#news .message", "#news b"))
+    assert name["x"] + name["width"] < 820 and name["y"] < line["y"] + line["height"] / 2
+
+
+def test_text_stays_text_in_every_part_of_a_case(page, tmp_path):
+    said = dict.fromkeys(("message", "note", "advice", "location", "proof", "feature"), HOSTILE)
+    said["message"] += " logit"
+    request = RequestToRepeat(curl=HOSTILE, expected=HOSTILE, came=HOSTILE)
+    red = case("fail", blame="stack", cause=HOSTILE, reproduction=request, **said)
+    facts = {"stack": HOSTILE, "device_name": HOSTILE, "versions": {HOSTILE: HOSTILE}}
+    write_run(tmp_path, 1, red, case("fail", model="n", message=HOSTILE), **facts)
+    write_run(tmp_path, 2, red, case(model="n"), matrix=HOSTILE, **facts)
+    site = report(tmp_path)
+    for pattern, parts in (
+        ("cases/*", ("#wrong", "#fault", "#next", "#reproduction", "#details")),
+        ("failures.html", ("#failures", "#news")),
+    ):
+        visit(page, site, pattern)
+        assert [part for part in parts if HOSTILE not in text(page, part)] == []
+        assert page.locator("main img, main script").count() == 0
 
 
 def test_the_plot_puts_each_step_on_its_side_of_the_limit(page, tmp_path):
@@ -39,14 +155,15 @@ def test_the_plot_puts_each_step_on_its_side_of_the_limit(page, tmp_path):
     write_run(tmp_path, 1, case("fail", detail=Detail(name="p", **steps, **texts), log="the log"))
     visit(page, report(tmp_path), "cases/*")
     over, limit, control = (
-        page.locator(f".plot {part}").bounding_box() for part in ("circle", ".limit", ".control")
+        page.locator(f".plot {part}").bounding_box() for part in (".over", ".limit", ".control")
     )
     over_y, limit_y, control_y = (box["y"] + box["height"] / 2 for box in (over, limit, control))
     assert limit_y - over_y == pytest.approx(2 * (control_y - limit_y), rel=0.05)
     assert over_y < limit_y
     assert page.locator(".plot .nan").bounding_box()["x"] < over["x"]
     assert page.locator("mark").all_text_contents() == [" two", "[ends]"]
-    assert "the log" in text(page, "#log")
+    page.click("#log summary")
+    assert "the log" in text(page, "#log pre")
 
 
 @pytest.mark.parametrize("count", [4, 6000])
@@ -59,7 +176,8 @@ def test_an_explanation_names_and_marks_the_first_module_over_its_limit(page, tm
     site = report(tmp_path)
     visit(page, site, "cases/*")
     assert text(page, ".prose") == HOSTILE
-    assert text(page, ".finding") == f"● First over its limit: <b>.{count // 2} in decode, 10.0×"
+    assert text(page, ".finding") == f"The first wrong module is <b>.{count // 2}"
+    assert lines(page, "#layers td.over") == ["✗ 10.0×", "✗ not finite"]
     dot, limit, line = (
         page.locator(f".plot {part}").bounding_box() for part in ("circle", ".limit", ".depth")
     )
@@ -69,9 +187,9 @@ def test_an_explanation_names_and_marks_the_first_module_over_its_limit(page, tm
     assert page.locator(".plot .nan").count() == 1
     assert min(site.glob("cases/*")).stat().st_size < 30_000
     (copy,) = site.glob("scripts/*.py")
-    assert page.locator("#explanation a").first.evaluate("link => link.href") == copy.as_uri()
+    assert page.locator("#script a").first.evaluate("link => link.href") == copy.as_uri()
     with page.expect_download() as download:
-        page.click("#explanation [download]")
+        page.click("#script [download]")
     assert download.value.path().read_bytes() == copy.read_bytes()
     assert copy.read_text(encoding="utf-8") == "print('é')"
 
@@ -80,9 +198,9 @@ def test_an_explanation_names_and_marks_the_first_module_over_its_limit(page, tm
     ("errors", "limit", "finding"),
     [
         ([], 1, ""),
-        ([0.0, 0.0], 0, "No module is over its limit."),
-        ([0.0, 1e-9], 0, "● First over its limit: <b>.1 in decode, ∞"),
-        ([None], 1, "● First over its limit: <b>.0 in decode, not finite"),
+        ([0.0, 0.0], 0, "No module is over its limit"),
+        ([0.0, 1e-9], 0, "The first wrong module is <b>.1"),
+        ([None], 1, "The first wrong module is <b>.0"),
     ],
 )
 def test_an_explanation_with_little_to_draw(page, tmp_path, errors, limit, finding):
@@ -108,8 +226,10 @@ def test_operators_are_listed_worst_first_and_summed_up_for_the_device(page, tmp
         "hpu.rope 0 of 5 not judged: it has no CPU version",
         "aten.add bf16 8 of 18 1.00 0 right",
     ]
-    page.click("#operators a")
+    page.click("#operators td a")
     assert page.url == min(site.glob("cases/*")).as_uri()
+    assert lines(page, "#operators tbody th:visible") == [f"{HOSTILE} bf16"]
+    page.click("#operators summary")
     gauge = page.locator(".gauge").first.bounding_box()["width"]
     over, under, _ = (bar.bounding_box()["width"] for bar in page.locator(".gauge > span").all())
     assert under < gauge / 2 < over

@@ -2,10 +2,14 @@
 
 import json
 import re
+import re
+import shutil
 import sys
 
 import pytest
 
+from conformance.cli import main
+from tests.support.run_folders import case
 from tests.support.running import COMMAND, MINI, SUPPORT, execute, planted_target, run_matrix
 
 MODULE = "model.layers.1.mlp.down_proj"
@@ -53,6 +57,9 @@ def test_a_wrong_module_is_named_drawn_and_shown_by_a_script(red):
     assert len(source.splitlines()) < 80
     assert "import conformance" not in source
     assert "torch 2." in source
+    assert json.loads(record.read_text())["check"] == "decode"
+    assert re.search(rf"^# Run with: .*PLANTED=\S+ .*python {script.name}$", source, re.M)
+    assert "# twice the error that rounding alone causes" in source
     assert_shows(script, "module_skewed_in_decoding")
 
 
@@ -66,6 +73,22 @@ def test_a_misspelt_cell_is_refused(red):
     done = explain(red, "mini", "module_segfault", "fp32")
     assert done.returncode == 4
     assert "did you mean 'module_segfaults'?" in done.stdout
+
+
+def test_the_case_to_explain_can_be_named(red, monkeypatch, capsys):
+    explained = []
+    monkeypatch.setattr("conformance.explain.command.explain", lambda *a: explained.append(a[3]))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    folder = shutil.copytree(red.folder, red.folder.with_name("two faults"))
+    second = case("fail", "mini", "module_segfaults", "fp32", "long")
+    with open(folder / "cases.jsonl", "a", encoding="utf-8") as file:
+        print(second.model_dump_json(), file=file)
+    command = ["explain", str(folder), *second.cell]
+    for more in ([], ["--check", "LONG"]):
+        main([*command, *more])
+    assert [each.check for each in explained] == [FAULTS["module_segfaults"][1], "long"]
+    assert main([*command, "--check", "chat"]) == 4
+    assert "'chat' did not fail" in capsys.readouterr().err
 
 
 @pytest.mark.slow

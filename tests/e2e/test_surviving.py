@@ -105,7 +105,7 @@ def test_a_fault_that_does_not_come_again_is_intermittent(unsteady):
     ]
     assert 'type="intermittent"' in (unsteady.folder.parent / "junit.xml").read_text()
     (page,) = unsteady.folder.glob("dashboard/cases/*nan-once*")
-    assert "pass in a new worker" in page.read_text(encoding="utf-8")
+    assert "Passed in a new worker" in page.read_text(encoding="utf-8")
 
 
 def test_an_intermittent_fault_can_be_known(unsteady):

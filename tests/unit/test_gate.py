@@ -7,6 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from conformance.cli import main
+from conformance.history.archive import read_runs
+from conformance.history.targets import fold
 from conformance.results.scope import Scope
 from tests.support.run_folders import HOSTILE, case, write_run
 from tests.support.running import COMMAND, execute
@@ -245,3 +247,26 @@ def test_a_modified_package_is_a_change_of_version(tmp_path, gate):
     write_run(tmp_path, 1, case(), versions=versions)
     run = write_run(tmp_path, 2, case(), versions=versions, modified={"transformers": "1 file, ab"})
     assert "transformers 5.1 → 5.1 (modified: 1 file, ab)" in gate(run, tmp_path)[1]
+
+
+@pytest.mark.parametrize(
+    ("nights", "status", "section", "counts"),
+    [
+        ("pfpf", 1, "Flaky failures", (0, 1, 0)),
+        ("fpfp", 0, "Other changes", (0, 0, 0)),
+        ("pppf", 1, "Regressions", (1, 0, 0)),
+        ("fffp", 0, "Fixes", (0, 0, 1)),
+    ],
+)
+def test_the_gate_and_the_pages_agree_on_flaky_cases(tmp_path, gate, nights, status, section, counts):
+    for day, letter in enumerate(nights, 1):
+        last = write_run(tmp_path, day, case({"p": "pass", "f": "fail"}[letter], message="Too far."))
+    (target,) = fold(read_runs([tmp_path])).targets
+    shown = target.changes
+    assert tuple(map(len, (shown.regressions, shown.flaky_failures, shown.fixes))) == counts
+    for judged in (last, tmp_path):
+        exit_code, output = gate(judged, tmp_path)
+        assert (exit_code, output.splitlines()[0]) == (status, section)
+        assert f"{counts[0]} regression" in output and f"{counts[2]} fix" in output
+        assert ("1 flaky failure" in output) == bool(counts[1])
+        assert ('The failure was "Too far."' in output) == bool(counts[2])

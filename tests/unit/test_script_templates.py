@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from conformance.explain.script_header import stack_template
+from conformance.explain.script_header import limit_values, stack_template
 from conformance.matrix.stacks import OWN, OWN_STACK_DECLARATION, STACKS
 from conformance.worker.protocol.quantisation import Scheme
 
@@ -70,3 +70,16 @@ def test_a_script_puts_the_adapter_on_the_model(merged, ending):
     assert "peft" in imported_by(source)
     (line,) = [line for line in source.splitlines() if "'lab/lora'" in line]
     assert line.startswith("model = peft.") and line.endswith(f".{ending}().eval().to(DEVICE)")
+
+
+@pytest.mark.parametrize(
+    ("twice_the_rounding", "line"),
+    [
+        (0.0, "LIMIT = 0.0001  # the least that is ever allowed"),
+        (0.02, "LIMIT = 0.02  # twice the error that rounding alone causes"),
+    ],
+)
+def test_a_script_says_where_its_limit_comes_from(twice_the_rounding, line):
+    values = limit_values(twice_the_rounding, floor=1e-4)
+    assert line in rendered("torch", "fp32", expected=[[0.5]], **values)
+    assert line in rendered("vllm", "fp32", evidence="logits", expected={0: [0.5]}, **values)
