@@ -96,7 +96,10 @@ def test_a_wrong_first_token_has_a_limit_line_and_titled_axes(page, tmp_path):
     limit, plot = (page.locator(part).bounding_box() for part in (".plot .limit", ".plot > svg"))
     assert limit["width"] == pytest.approx(plot["width"], abs=10)
     assert middle(page, ".plot .over") < middle(page, ".plot .limit")
-    assert lines(page, ".axis-title") == ["The reference's lead, in logits (logarithmic scale)", "Step"]
+    assert lines(page, ".axis-title") == [
+        "The reference's lead, in logits (logarithmic scale)",
+        "Step",
+    ]
 
 
 def test_zero_is_drawn_on_a_line_of_its_own(page, tmp_path):

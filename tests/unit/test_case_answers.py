@@ -105,7 +105,9 @@ def test_advice_loses_what_it_says_of_explain_and_nothing_else():
         (case("fail", check="tokenizer", stage="tokenize", log="Traceback"), False),
         (case("error", check="long", stage="load", log="Traceback"), False),
         (
-            case("fail", check="chat", reproduction=RequestToRepeat(curl="c", expected="", came="")),
+            case(
+                "fail", check="chat", reproduction=RequestToRepeat(curl="c", expected="", came="")
+            ),
             False,
         ),
     ],

@@ -258,9 +258,13 @@ def test_a_modified_package_is_a_change_of_version(tmp_path, gate):
         ("fffp", 0, "Fixes", (0, 0, 1)),
     ],
 )
-def test_the_gate_and_the_pages_agree_on_flaky_cases(tmp_path, gate, nights, status, section, counts):
+def test_the_gate_and_the_pages_agree_on_flaky_cases(
+    tmp_path, gate, nights, status, section, counts
+):
     for day, letter in enumerate(nights, 1):
-        last = write_run(tmp_path, day, case({"p": "pass", "f": "fail"}[letter], message="Too far."))
+        last = write_run(
+            tmp_path, day, case({"p": "pass", "f": "fail"}[letter], message="Too far.")
+        )
     (target,) = fold(read_runs([tmp_path])).targets
     shown = target.changes
     assert tuple(map(len, (shown.regressions, shown.flaky_failures, shown.fixes))) == counts

@@ -26,7 +26,9 @@ def test_every_check_says_what_it_asks():
 
 
 def test_a_sentence_links_each_term_once_and_no_name_or_quotation():
-    sentence = "On prompt 'step', model.module.0 and `control` have a logit error. Steps: 2 steps, 1 step"
+    sentence = (
+        "On prompt 'step', model.module.0 and `control` have a logit error. Steps: 2 steps, 1 step"
+    )
     pieces = list(glossary.terms_in(sentence))
     assert "".join(piece for piece, _ in pieces) == sentence
     assert [piece for piece in pieces if piece[1]] == [("logit error",) * 2, ("steps", "step")]
@@ -39,7 +41,9 @@ def test_every_link_to_the_glossary_leads_to_its_anchor(tmp_path):
     anchors = set(re.findall(r' id="([^"]+)"', (site / "glossary.html").read_text("utf-8")))
     used = set()
     for page in site.rglob("*.html"):
-        for file, anchor in re.findall(r'href="([^"]*glossary.html)#([^"]*)"', page.read_text("utf-8")):
+        for file, anchor in re.findall(
+            r'href="([^"]*glossary.html)#([^"]*)"', page.read_text("utf-8")
+        ):
             assert (page.parent / file).resolve() == site / "glossary.html", page
             used.add(anchor)
     wanted = ("stage", "evidence", "signature", "miniature", "control", "KL")
