@@ -71,7 +71,7 @@ def _stack(target: TargetRecord) -> Culprit:
         return _server(target)
     # The packages that a stack names are recorded beside the general ones; they are its parts.
     own = [name for name in package_versions(target) if name not in _GENERAL]
-    if declared.package is None:
+    if target.stack == "torch":
         own = ["torch", *own]
     main = declared.package if declared.package in own else next(iter(own), None)
     if main is None:

@@ -1,7 +1,10 @@
 """The pages of cases and the lists of failures, as Chromium shows them from a folder."""
 
+import re
+
 import pytest
 
+from conformance.dashboard import glossary
 from conformance.diagnosis.rules import advice_for
 from conformance.results.case import Detail
 from conformance.results.explanations import write_explanation
@@ -262,3 +265,16 @@ def test_a_script_that_is_missing_or_a_link_is_reported(tmp_path, capsys, is_lin
     assert "a.py: missing" in capsys.readouterr().err
     assert "a.py: missing" in (site / "index.html").read_text(encoding="utf-8")
     assert list(site.glob("scripts/*")) == []
+
+
+def test_every_link_to_the_glossary_leads_to_its_anchor(fleet):
+    anchors = set(re.findall(r' id="([^"]+)"', (fleet / "glossary.html").read_text("utf-8")))
+    used = set()
+    for page in fleet.rglob("*.html"):
+        for file, anchor in re.findall(
+            r'href="([^"]*glossary.html)#([^"]*)"', page.read_text("utf-8")
+        ):
+            assert (page.parent / file).resolve() == fleet / "glossary.html", page
+            used.add(anchor)
+    wanted = ("stage", "evidence", "signature", "miniature", "control", "KL")
+    assert {glossary.defined(name).anchor for name in wanted} <= used <= anchors

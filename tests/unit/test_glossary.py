@@ -1,14 +1,12 @@
-"""The site's glossary is the docs' own, and every link to it leads to a definition."""
+"""The site's definitions are read from the docs."""
 
 import re
 
 import pytest
 
-from benchmarks.made_up_runs import write_fleet
 from conformance import shipped
 from conformance.catalogue import CHECKS
 from conformance.dashboard import glossary
-from tests.support.pages import report
 
 
 def test_every_row_of_the_docs_is_a_term_with_names_of_its_own():
@@ -33,18 +31,3 @@ def test_a_sentence_links_each_term_once_and_no_name_or_quotation():
     assert "".join(piece for piece, _ in pieces) == sentence
     assert [piece for piece in pieces if piece[1]] == [("logit error",) * 2, ("steps", "step")]
     assert all(map(glossary.defined, glossary.IN_SENTENCES))
-
-
-def test_every_link_to_the_glossary_leads_to_its_anchor(tmp_path):
-    write_fleet(tmp_path, nights=2)
-    site = report(tmp_path)
-    anchors = set(re.findall(r' id="([^"]+)"', (site / "glossary.html").read_text("utf-8")))
-    used = set()
-    for page in site.rglob("*.html"):
-        for file, anchor in re.findall(
-            r'href="([^"]*glossary.html)#([^"]*)"', page.read_text("utf-8")
-        ):
-            assert (page.parent / file).resolve() == site / "glossary.html", page
-            used.add(anchor)
-    wanted = ("stage", "evidence", "signature", "miniature", "control", "KL")
-    assert {glossary.defined(name).anchor for name in wanted} <= used <= anchors
