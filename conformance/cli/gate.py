@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from conformance.cli import UsageError
+from conformance.history.slowdown import DEFAULT_LIMIT
 
 HELP = "compare a run with a baseline; exit 1 on a regression or on lost coverage"
 
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         type=_share,
         nargs="?",
-        const=0.1,
+        const=DEFAULT_LIMIT,
         help="fail if a cell is slower by over this percentage (default: 10) and its own noise",
     )
 

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,28 +16,29 @@ import jinja2
 from markupsafe import Markup
 
 from conformance import shipped
-from conformance.dashboard.addresses import case_page
+from conformance.dashboard.addresses import case_page, cell_address
+from conformance.dashboard.by_check import check_rows
 from conformance.dashboard.case_pages import Page, failure_pages, template_globals
 from conformance.dashboard.explained import Explanations
-from conformance.dashboard.findings import Findings, differing, models_of, stale_by_lab
+from conformance.dashboard.findings import Findings, models_of, stale_by_lab
 from conformance.dashboard.inside import operator_rows
+from conformance.dashboard.night_marks import lines_of, mark_counts, marks_by_night, news_first
 from conformance.dashboard.site_folder import refuse_foreign_site, replace_site
 from conformance.dashboard.statement.pages import statement_page, statement_pages
-from conformance.dashboard.trends import kl_trend, speed_rows
+from conformance.dashboard.trends import Slowdowns, kl_trend, speed_rows
 from conformance.exports.features import FeatureTable
 from conformance.exports.support import SupportMatrix, kind_of, one_opinion
 from conformance.history.changes import changed_reference, setup_changes
 from conformance.history.nights import Origin
-from conformance.history.slowdown import MEASURES
+from conformance.history.slowdown import LEAST_NIGHTS, MEASURES
 from conformance.history.targets import TREND_NIGHTS, History, fold
 from conformance.results.case import Verdict
 from conformance.results.folder import Run
 from conformance.results.secrets.scrubber import without_passwords
 from conformance.results.stale import Stale
 from conformance.results.wording.loss import kl_in_words, loss_figures, nats
-from conformance.results.wording.phrases import blame_in_words, counted, share
+from conformance.results.wording.phrases import counted, share
 from conformance.results.wording.text import file_stem, one_line, printable
-from conformance.worker.protocol.verdicts import Cause
 
 _STYLES = ("style.css", "cases.css")  # a later one overrides an earlier one
 
@@ -57,7 +59,7 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
     support, features = SupportMatrix(history), FeatureTable(history)
     overview = {"findings": everything, "support": support, "features": features}
     pages = chain(
-        _target_pages(history, stale),
+        _target_pages(history, stale, features),
         _night_pages(history),
         statement_pages(history),
         failure_pages(everything, explanations),
@@ -72,14 +74,16 @@ def write_site(runs: Iterable[Run], folder: Path) -> Path:
 
 
 def _drawn(pages: Iterable[Page], history: History) -> Iterator[tuple[str, str]]:
-    templates = _templates()
+    templates = _templates(history)
     for address, template, values in pages:
         root = "../" * address.count("/")
         page = templates.get_template(template).render(history=history, root=root, **values)
         yield address, printable(page)
 
 
-def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[Page]:
+def _target_pages(
+    history: History, stale: list[tuple[str, Stale]], features: FeatureTable
+) -> Iterator[Page]:
     for device in history.devices:
         for kind, stem, title, tally, targets in [
             ("device", device.stem, device.kind, device.tally, device.targets),
@@ -96,6 +100,7 @@ def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[
                 "badge": f"badges/{kind}-{stem}.svg",
                 "address": f"{kind}s/{stem}.html",
                 "findings": Findings(targets, stale),
+                "features": features,
             }
             yield f"{kind}s/{stem}.html", f"{kind}.html", values
             yield f"badges/{kind}-{stem}.svg", "badge.svg", values
@@ -103,12 +108,14 @@ def _target_pages(history: History, stale: list[tuple[str, Stale]]) -> Iterator[
 
 def _night_pages(history: History) -> Iterator[Page]:
     for target in history.targets:
+        marks = marks_by_night(target)
         for night in target.past:
             if address := target.page_of(night.origin):
-                yield address, "night.html", {"target": target, "night": night}
+                values = {"target": target, "night": night, "marks": marks.get(night.number, {})}
+                yield address, "night.html", values
 
 
-def _templates() -> jinja2.Environment:
+def _templates(history: History) -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped.TEMPLATES),
         autoescape=True,
@@ -125,11 +132,11 @@ def _templates() -> jinja2.Environment:
         SCRIPT=Markup(script),
         SCRIPT_HASH=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         TREND_NIGHTS=TREND_NIGHTS,
+        LEAST_NIGHTS=LEAST_NIGHTS,
         MEASURES=MEASURES,
-        Cause=Cause,
         Verdict=Verdict,
-        blame_in_words=blame_in_words,
-        differing=differing,
+        check_rows=check_rows,
+        Slowdowns=Slowdowns,
         kind_of=kind_of,
         kl_in_words=kl_in_words,
         kl_trend=kl_trend,
@@ -137,6 +144,10 @@ def _templates() -> jinja2.Environment:
         setup_changes=setup_changes,
         speed_rows=speed_rows,
         case_page=case_page,
+        cell_address=cell_address,
+        lines_of=lines_of,
+        mark_counts=mark_counts,
+        news_first=news_first,
         changed_reference=changed_reference,
         counted=counted,
         file_stem=file_stem,
@@ -144,9 +155,11 @@ def _templates() -> jinja2.Environment:
         one_opinion=one_opinion,
         operator_rows=operator_rows,
         report=report,
-        statement_page=statement_page,
+        statement_page=partial(statement_page, history=history),
     )
-    templates.filters.update(when=_when, number="{:,}".format, nats=nats, share=share, spans=_spans)
+    templates.filters.update(
+        when=_when, number="{:,}".format, nats=nats, share=share, spans=_spans, of_limit=_of_limit
+    )
     return templates
 
 
@@ -160,8 +173,13 @@ def _fit_to_publish(value: Any) -> Any:
 
 
 def report(origin: Origin) -> str:
-    folder = origin.folder.absolute() if origin.folder else Path("RUN_DIR")
-    return shlex.join(["conformance", "report", str(folder), "--out", str(folder / "dashboard")])
+    folder = origin.folder.absolute().name if origin.folder else "RUN_DIR"
+    return shlex.join(["conformance", "report", folder, "--out", f"{folder}/dashboard"])
+
+
+def _of_limit(used: float | None) -> str:
+    """Such as `42% of the limit` or `3.0× the limit`."""
+    return "" if used is None else f"{share(used)}{' of' * (used <= 1)} the limit"
 
 
 def _when(time: datetime, pattern: str = "%Y-%m-%d %H:%M UTC") -> str:

@@ -1,9 +1,12 @@
-"""The small plots of a cell's speed and of its KL over the nights."""
+"""A cell's speed and KL over the nights: their small plots, and the cells that are slower."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from conformance.dashboard.plots import Point
-from conformance.history.slowdown import MEASURES
+from conformance.history.nights import Origin
+from conformance.history.past import PastNight
+from conformance.history.slowdown import DEFAULT_LIMIT, MEASURES, Cell, Drop, drops_by_cell
 from conformance.history.targets import TargetHistory
 from conformance.results.case import Case
 
@@ -19,29 +22,58 @@ class Trend:
     points: list[Point]
 
 
-def speed_rows(target: TargetHistory) -> dict[tuple[str, str], list[Trend | None]]:
-    """By model and dtype, for the cells that were timed tonight."""
+class SpeedRow(NamedTuple):
+    """One cell's line in the table of speeds."""
 
-    def trends(cell: tuple[str, str]) -> list[Trend | None]:
+    trends: list[Trend | None]  # one for each of `MEASURES`
+    last_timed: Origin | None  # None if it was timed on the latest night
+
+
+class Slowdowns:
+    """The cells that `gate --max-slowdown` finds slower on a night, by default the latest."""
+
+    def __init__(self, target: TargetHistory, night: PastNight | None = None) -> None:
+        night = night or target.past[-1]
+        earlier = [each.speeds for each in target.past if each.number < night.number]
+        judged = drops_by_cell(earlier, night.speeds, DEFAULT_LIMIT)
+        self.judged = len(judged)
+        self.cells = {cell: drops for cell, drops in judged.items() if drops}
+
+    @property
+    def worst(self) -> tuple[Cell, Drop]:
+        """Of two measures that fell alike, the first is named."""
+        drops = ((cell, drop) for cell, own in self.cells.items() for drop in own)
+        return max(drops, key=lambda pair: round(pair[1].growth, 6))
+
+
+def speed_rows(target: TargetHistory) -> dict[Cell, SpeedRow]:
+    """Each of the target's cells that was ever timed. A cell that fails is not timed."""
+    last = {cell: night for night in target.past for cell in night.speeds}
+
+    def row(cell: Cell) -> SpeedRow:
         speeds = [night.speeds.get(cell) for night in target.past]
-        return [
+        trends = [
             _trend([measure.of(speed) if speed else None for speed in speeds], measure.pattern)
+            if measure.of(last[cell].speeds[cell])
+            else None
             for measure in MEASURES
         ]
+        return SpeedRow(trends, None if last[cell] is target.past[-1] else last[cell].origin)
 
-    return {cell: trends(cell) for cell in target.past[-1].speeds}
+    cells = ((model, dtype) for model, own in target.grid.rows.items() for dtype in own)
+    return {cell: row(cell) for cell in cells if cell in last}
 
 
 def kl_trend(target: TargetHistory, case: Case) -> Trend | None:
-    """None unless the case's cell has a KL tonight."""
+    """None unless the case's cell had a KL on some night."""
     cases = [night.losses.get((case.model, case.dtype)) for night in target.past]
     return _trend([each.kl if each else None for each in cases], "{:#.2g}")
 
 
 def _trend(values: list[float | None], pattern: str) -> Trend | None:
-    if not values[-1]:
+    if not (measured := list(filter(None, values))):
         return None
-    low, high = (extreme(filter(None, values)) for extreme in (min, max))
+    low, high = min(measured), max(measured)
     height, middle = max(high - low, _LEAST_SPAN * high), (low + high) / 2
     points = [
         (round(100 * (at + 1) / len(values), 1), round(50 - 90 * (value - middle) / height, 1))
@@ -49,4 +81,4 @@ def _trend(values: list[float | None], pattern: str) -> Trend | None:
         if value
     ]
     span = f"{pattern.format(low)} to {pattern.format(high)}"
-    return Trend(pattern.format(values[-1]), span, points)
+    return Trend(pattern.format(measured[-1]), span, points)

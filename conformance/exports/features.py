@@ -9,7 +9,7 @@ from conformance.results.case import Case, Verdict
 from conformance.results.features import FAILING, plain_identity, plain_target
 from conformance.results.grid import CellSummary
 from conformance.results.wording import markdown
-from conformance.results.wording.phrases import extent, some_of
+from conformance.results.wording.phrases import some_of
 from conformance.worker.protocol.verdicts import Blame, Cause
 
 MARKDOWN_MARK = "<!-- The feature table of llm-conformance. -->"
@@ -69,6 +69,11 @@ class FeatureTable:
         rows = (*self.features.values(), *self.api.values())
         self.columns = sorted({column for row in rows for column in row})
 
+    def column_of(self, target: TargetHistory) -> Column | None:
+        """The column that has this target, be it the plain one or one of its features."""
+        plain = plain_target(target.name, target.origin.target.feature or "")
+        return next((it for it in self.columns if (it.lab, it.name) == (target.lab, plain)), None)
+
     def as_markdown(self) -> str:
         def entry(square: Square | None) -> str:
             if square is None:
@@ -101,7 +106,7 @@ def _square(target: TargetHistory, cases: list[Case], plain: TargetHistory | Non
         worst = skipped[0] if skipped else worst
         return Square(target, worst, "not supported" if skipped else "not tested", [worst.message])
     if worst.verdict is Verdict.PASS:
-        words, details = "passes", [f"{extent(alike)}.", *_proof(alike)]
+        words, details = "passes", [*_proof(alike), f"Tested with {_cells(alike)}."]
         cells = [target.grid.rows[case.model][case.dtype] for case in alike]
         weak = [cell.weak_passes.get(case.check) for cell, case in zip(cells, alike, strict=True)]
         if refused or skipped:
@@ -112,12 +117,20 @@ def _square(target: TargetHistory, cases: list[Case], plain: TargetHistory | Non
         if worst.feature and any(map(target.standing.missing_checks, cells)):
             words += " (partial)"
     else:
-        words, details = _red_words(worst, plain), [f"{extent(alike)}: {worst.message}"]
+        words, details = _red_words(worst, plain), [worst.message, f"Seen with {_cells(alike)}."]
     if refused:
         details.append(f"Not supported: {some_of(refused, most=12)}.")
     elif skipped:
-        details.append(f"{extent(skipped)}: {skipped[0].message}")
+        details.append(f"Not supported with {_cells(skipped)}. {skipped[0].message}")
     return Square(target, worst, words, details)
+
+
+def _cells(cases: list[Case]) -> str:
+    """Such as `llama in fp16, int4`. The checks follow for a feature, which may have several."""
+    models, dtypes, checks = (
+        some_of(getattr(case, axis) for case in cases) for axis in ("model", "dtype", "check")
+    )
+    return f"{models} in {dtypes}" + f" ({checks})" * bool(cases[0].feature)
 
 
 def _proof(passes: list[Case]) -> list[str]:

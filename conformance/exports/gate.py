@@ -9,7 +9,7 @@ from conformance.exports.baseline import Pair, pairs
 from conformance.history.changes import Change, Changes, alike, compare
 from conformance.history.nights import Origin
 from conformance.history.signatures import grouped, signatures
-from conformance.history.slowdown import LEAST_NIGHTS, MEASURES, slowdown
+from conformance.history.slowdown import LEAST_NIGHTS, drops_by_cell
 from conformance.history.targets import History, TargetHistory
 from conformance.results.case import Case
 from conformance.results.opinions import software_differs
@@ -86,13 +86,13 @@ class Gate:
     def _compare_speed(self, most: float) -> None:
         timed = judged = slower = 0
         for name, pair in self._pairs.items():
-            nights = pair.before.past if pair.before else ()
-            for cell, speed in pair.after.past[-1].speeds.items() if pair.after else ():
-                earlier = [night.speeds[cell] for night in nights if cell in night.speeds]
-                drops = list(filter(None, (slowdown(m, earlier, speed, most) for m in MEASURES)))
-                self._slower += [_Line(name, f"{' '.join(cell)}: {drop}") for drop in drops]
-                timed, judged = timed + 1, judged + (len(earlier) >= LEAST_NIGHTS)
-                slower += bool(drops)
+            earlier = [night.speeds for night in pair.before.past] if pair.before else []
+            tonight = pair.after.past[-1].speeds if pair.after else {}
+            found = drops_by_cell(earlier, tonight, most)
+            for (model, dtype), drops in found.items():
+                self._slower += [_Line(name, f"{model} in {dtype} is slower. {it}") for it in drops]
+            timed, judged = timed + len(tonight), judged + len(found)
+            slower += sum(map(bool, found.values()))
         self._speed_verdict = f"{slower} of {counted(judged, 'timed cell')} slower"
         if timed > judged:
             lack = f"the baseline has under {LEAST_NIGHTS} nights of them"

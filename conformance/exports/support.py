@@ -18,7 +18,8 @@ from conformance.results.wording.text import one_line
 
 MARKDOWN_MARK = "<!-- The support matrix of llm-conformance. -->"
 CSV_HEAD = ("model", "source", "kind")
-_SIGNS = {Verdict.PASS: "✓", Verdict.KNOWN: "!", Verdict.FAIL: "✗"}
+_OTHERS = ": not passing"  # ends the name of a target's second column in the CSV
+_SIGNS = {Verdict.PASS: "✓", Verdict.KNOWN: "!", Verdict.FAIL: "✗", Verdict.NOT_RUN: "○"}
 Square = dict[str, CellSummary]  # by dtype, without the cells that were skipped whole
 
 
@@ -31,12 +32,6 @@ class Row:
     kind: str
     is_miniature: bool
     squares: dict[TargetHistory, Square]
-
-    @property
-    def differs(self) -> bool:
-        """Whether some dtype has another verdict on one target than on another."""
-        verdicts = {(d, cell.verdict) for each in self.squares.values() for d, cell in each.items()}
-        return len(verdicts) > len(dict(verdicts))
 
 
 class SupportMatrix:
@@ -96,15 +91,20 @@ class SupportMatrix:
             for target in self.targets
             for number, origin in enumerate(target.standing.setups, 1)
         ]
+        head = [
+            code(target.label)
+            + f" (out of date, {target.origin.started:%Y-%m-%d})" * target.is_late
+            for target in self.targets
+        ]
         alone = one_opinion(self.targets)
         absent = ", ".join(code(target.label) for target in self.absent)
         paragraphs = [
             MARKDOWN_MARK,
-            rows and markdown.table(["Model", *(code(t.label) for t in self.targets)], rows),
+            rows and markdown.table(["Model", *head], rows),
             "Each model is compared with itself in fp32 on a CPU. ✓ passes every check that ran, "
-            "✗ fails, ! is a known failure, ? could not be decided, – not tested. A pass is weak "
-            "if it compared only tokens or text, used a wider tolerance, or left out part of a "
-            "check. A pass is partial if some of its checks have not run.",
+            "✗ fails, ! is a known failure, ? could not be decided, ○ did not run, – not tested. "
+            "A pass is weak if it compared only tokens or text, used a wider tolerance, or left "
+            "out part of a check. A pass is partial if some of its checks have not run.",
             self.has_losses and self.LOSS_LEGEND,
             "\n".join(setups),
             alone and f"One opinion on {code(alone.where)}: {markdown.prose(alone.remark)}",
@@ -113,24 +113,27 @@ class SupportMatrix:
         return "\n\n".join(str(each) for each in paragraphs if each) + "\n"
 
     def as_csv(self) -> str:
-        """A square lists the dtypes that pass, or says `none`; an empty one was not tested."""
+        """A column for each target lists the dtypes that pass. A second one has the others."""
 
         def entry(target: TargetHistory, dtype: str, cell: CellSummary) -> str:
-            words = _qualifiers(target, cell) + ["one opinion"] * cell.has_one_opinion
+            words = [cell.verdict.value] * (cell.verdict is not Verdict.PASS)
+            words += _qualifiers(target, cell) + ["one opinion"] * cell.has_one_opinion
             words += ["out of date"] * target.is_late
             for number in target.standing.setups_of(cell):
                 words.append(" ".join(target.standing.differences(number)))
             # A comma parts the dtypes of a square.
             return dtype + f" ({'; '.join(words).replace(',', '')})" * bool(words)
 
-        def passing(target: TargetHistory, square: Square) -> str:
-            passes = (pair for pair in square.items() if pair[1].verdict is Verdict.PASS)
-            return ", ".join(entry(target, *pair) for pair in passes) or ("none" if square else "")
+        def listed(row: Row, target: TargetHistory, passes: bool) -> str:
+            square = row.squares.get(target, {})
+            cells = (pair for pair in square.items() if (pair[1].verdict is Verdict.PASS) is passes)
+            entries = ", ".join(entry(target, *pair) for pair in cells)
+            return entries or ("none" if square and passes else "")
 
-        lines = [[*CSV_HEAD, *(target.label for target in self.targets)]]
+        columns = [(target, passes) for passes in (True, False) for target in self.targets]
+        lines = [[*CSV_HEAD, *(t.label + _OTHERS * (not passes) for t, passes in columns)]]
         for row in self.rows:
-            squares = (passing(target, row.squares.get(target, {})) for target in self.targets)
-            lines.append([row.name, row.source, row.kind, *squares])
+            lines.append([row.name, row.source, row.kind, *(listed(row, *it) for it in columns)])
         csv.writer(text := io.StringIO()).writerows(map(_as_text, line) for line in lines)
         return text.getvalue()
 

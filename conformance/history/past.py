@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from conformance.history.nights import Night, Origin
+from conformance.history.slowdown import Speeds
 from conformance.history.tally import Tally
 from conformance.results.case import Case, Verdict
 from conformance.results.grid import CellSummary, grids_by_target, has_loss
-from conformance.worker.protocol.placement import Timing
 
 _HEAVY: dict[str, object] = {"log": None, "detail": None, "operators": [], "layers": []}
 
@@ -16,7 +16,7 @@ class PastCell(NamedTuple):
     """A cell's verdict, with the cases that were red or known."""
 
     verdict: Verdict
-    passed: int
+    alike: int  # the cases that have this verdict
     planned: int
     tolerance_used: float | None
     weakness: str | None
@@ -24,9 +24,8 @@ class PastCell(NamedTuple):
 
     @classmethod
     def of(cls, cell: CellSummary) -> "PastCell":
-        fine = (Verdict.PASS, Verdict.SKIP)
-        failures = [c.model_copy(update=_HEAVY) for c in cell.cases if c.verdict not in fine]
-        counts = cell.passed, len(cell.cases)
+        failures = [case.model_copy(update=_HEAVY) for case in cell.not_passing]
+        counts = cell.count, len(cell.cases)
         return cls(cell.verdict, *counts, cell.shown_share, cell.weakness, failures)
 
 
@@ -39,7 +38,7 @@ class PastNight:
     tally: Tally
     dtypes: list[str]
     rows: dict[str, dict[str, PastCell]]
-    speeds: dict[tuple[str, str], Timing]  # by model and dtype
+    speeds: Speeds
     losses: dict[tuple[str, str], Case]  # the cases that measured what quantising loses
 
     @classmethod
@@ -54,5 +53,5 @@ class PastNight:
         return cls(number, night.origin, tally, grid.dtypes, rows, speeds_of(night), losses)
 
 
-def speeds_of(night: Night) -> dict[tuple[str, str], Timing]:
+def speeds_of(night: Night) -> Speeds:
     return {(case.model, case.dtype): case.speed for case in night.cases.values() if case.speed}

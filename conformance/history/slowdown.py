@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import fmean, median
 
 from conformance.worker.protocol.placement import Timing
 
+DEFAULT_LIMIT = 0.1  # of the pages, and of `gate --max-slowdown` with no figure
 LEAST_NIGHTS, _MOST_NIGHTS = 3, 10
 _DEVIATIONS = 4
 _MEAN_RANGE = 2 / math.sqrt(math.pi)  # of two normal samples, in standard deviations
+
+Cell = tuple[str, str]  # model and dtype
+Speeds = dict[Cell, Timing]  # of one night
 
 
 @dataclass(frozen=True)
@@ -30,23 +34,60 @@ MEASURES = (
 )
 
 
-def slowdown(measure: Measure, earlier: list[Timing], tonight: Timing, most: float) -> str | None:
-    """Describe a drop from the last nights' median, if it exceeds both `most` and their noise."""
-    values = list(filter(None, map(measure.of, earlier)))[-_MOST_NIGHTS:]
-    if not (now := measure.of(tonight)) or len(values) < LEAST_NIGHTS:
+@dataclass(frozen=True)
+class Drop:
+    """A figure that is worse than usual. Growths of time are logarithms of a ratio."""
+
+    measure: Measure
+    usual: float
+    found: float
+    growth: float
+    allowed: float
+
+    @property
+    def change(self) -> str:
+        """Of the figure itself, such as `30% fewer`."""
+        if self.measure.worse > 0:
+            return f"{_percent(self.growth)} longer"
+        return f"{_percent(-self.growth)} fewer"
+
+    def __str__(self) -> str:
+        usual, found = map(self.measure.pattern.format, (self.usual, self.found))
+        if self.measure.worse > 0:
+            what = f"Its {self.measure.name} took {found}, up from {usual}."
+        else:
+            fall = _percent(-self.growth)
+            what = f"Its speed fell by {fall}, from {usual} to {found} {self.measure.name}."
+        more, allowed = _percent(self.growth), _percent(self.allowed)
+        return f"{what} That is {more} more time, where {allowed} is allowed."
+
+
+def slowdown(measure: Measure, earlier: list[Timing], tonight: Timing, most: float) -> Drop | None:
+    """The drop from the last nights' median, if it exceeds both `most` and their noise."""
+    if not measure.worse or not (now := measure.of(tonight)):
+        return None
+    values = list(islice(filter(None, map(measure.of, reversed(earlier))), _MOST_NIGHTS))
+    if len(values) < LEAST_NIGHTS:
+        return None
+    usual = median(values)
+    if (growth := measure.worse * math.log(now / usual)) <= math.log1p(most):
         return None
     # Steps from night to night, so that one lasting change does not pass for noise.
     noise = fmean(abs(math.log(b / a)) for a, b in pairwise(values)) / _MEAN_RANGE
     allowed = max(math.log1p(most), _DEVIATIONS * noise)
-    if (drop := measure.worse * math.log(now / median(values))) <= allowed:
-        return None
-    usual, found = (measure.pattern.format(each) for each in (median(values), now))
-    return (
-        f"{measure.name} {usual} → {found}: {_percent(drop)} more time, "
-        f"where {_percent(allowed)} is allowed"
-    )
+    return Drop(measure, usual, now, growth, allowed) if growth > allowed else None
+
+
+def drops_by_cell(earlier: list[Speeds], tonight: Speeds, most: float) -> dict[Cell, list[Drop]]:
+    """Has every cell of `tonight` with enough earlier nights to be judged, slower or not."""
+    judged = {}
+    for cell, speed in tonight.items():
+        before = [night[cell] for night in earlier if cell in night]
+        if len(before) >= LEAST_NIGHTS:
+            judged[cell] = list(filter(None, (slowdown(m, before, speed, most) for m in MEASURES)))
+    return judged
 
 
 def _percent(logarithm: float) -> str:
-    percent = 100 * math.expm1(logarithm)
+    percent = 100 * abs(math.expm1(logarithm))
     return f"{percent:,.0f}%" if percent >= 10 else f"{round(percent, 2):g}%"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from conformance.results.case import EVIDENCE, Case, Verdict
-from conformance.results.opinions import has_one_opinion
+from conformance.results.case import EVIDENCE, Case, Stage, Verdict
+from conformance.results.opinions import has_one_opinion, software_differs
 from conformance.results.weakness import device_evidence, why_weak
 from conformance.results.wording.phrases import some_of
 from conformance.worker.protocol.dtypes import FLOAT_DTYPES
@@ -22,8 +22,14 @@ class CellSummary:
 
     @property
     def worst(self) -> Case:
-        """The earliest case with the worst verdict: later ones often only follow from it."""
-        return max(self.cases, key=lambda case: _BEST_TO_WORST.index(case.verdict))
+        """The earliest case with the worst verdict: later ones often only follow from it.
+
+        `software` runs late, but a difference that it finds explains earlier wrong answers too.
+        """
+        first = max(self.cases, key=lambda case: _BEST_TO_WORST.index(case.verdict))
+        if first.verdict is not Verdict.FAIL or first.stage is Stage.LOAD:
+            return first
+        return next(filter(software_differs, self.cases), first)
 
     @property
     def verdict(self) -> Verdict:
@@ -38,6 +44,11 @@ class CellSummary:
         return sum(case.verdict is Verdict.PASS for case in self.cases)
 
     @property
+    def count(self) -> int:
+        """How many of the cases have the cell's verdict."""
+        return [case.verdict for case in self.cases].count(self.verdict)
+
+    @property
     def tolerance_used(self) -> float | None:
         used = (case.tolerance_used for case in self.cases)
         return max((share for share in used if share is not None), default=None)
@@ -48,9 +59,15 @@ class CellSummary:
         return self.tolerance_used if self.verdict is Verdict.PASS else self.worst.tolerance_used
 
     @property
-    def closest_pass(self) -> float:
-        passes = (case for case in self.cases if case.verdict is Verdict.PASS)
-        return max((case.tolerance_used or 0.0 for case in passes), default=0.0)
+    def closest_pass(self) -> Case | None:
+        """The pass that used the most of its tolerance, if any has such a figure."""
+        passes = (c for c in self.cases if c.verdict is Verdict.PASS and c.tolerance_used)
+        return max(passes, key=lambda case: case.tolerance_used or 0.0, default=None)
+
+    @property
+    def not_passing(self) -> list[Case]:
+        """The cases that are red or known."""
+        return [case for case in self.cases if case.verdict not in (Verdict.PASS, Verdict.SKIP)]
 
     @property
     def _best_evidence(self) -> Evidence | None:

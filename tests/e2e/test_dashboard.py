@@ -8,27 +8,22 @@ import pytest
 
 from conformance.cli import main
 from conformance.results.case import Detail, KnownEntry
-from tests.support.pages import report, text, visit
+from tests.support.pages import models_shown, report, text, visit
 from tests.support.run_folders import HOSTILE, case, write_run
 
 
 def test_search_and_filters_hide_cells_and_survive_a_reload(page, site):
-    def shown():
-        return [
-            name.split()[0] for name in page.locator(".grid tbody th:visible").all_inner_texts()
-        ]
-
     visit(page, site, "targets/*hpu-lazy*")
-    assert len(shown()) == 8
+    assert len(models_shown(page)) == 8
     page.select_option("[name=show]", "red")
-    assert shown() == ["mistral-1b", "gemma2-1-mini"]
+    assert models_shown(page) == ["mistral-1b", "gemma2-1-mini"]
     page.select_option("[name=kind]", "real")
     page.reload()
-    assert shown() == ["mistral-1b"]
+    assert models_shown(page) == ["mistral-1b"]
 
     visit(page, site, "devices/*hpu*")
     page.fill("[name=q]", "Fuser fp16")
-    assert (shown(), text(page, "output")) == (["glm-1-mini"], "1 of 32 cells")
+    assert (models_shown(page), text(page, "output")) == (["glm-1-mini"], "1 of 32 cells")
 
 
 def test_every_cell_says_in_words_what_it_is(page, tmp_path):
@@ -51,14 +46,14 @@ def test_every_cell_says_in_words_what_it_is(page, tmp_path):
     site = report(tmp_path)
     visit(page, site, "targets/*")
     assert [" ".join(cell.split()) for cell in page.locator(".grid td").all_inner_texts()] == [
-        "✓ pass 1/1 42% reference changed",
+        "✓ pass 1/1 42% of the limit reference changed",
         "– skip lost coverage",
         "✓ pass 1/1 weak: coarse",
         "✓ pass 1/1 weak: no answer compared",
         "✓ pass 1/1 stale entry",
-        "○ not-run 1/2 lost coverage decode",
+        "○ not-run 1/2 lost coverage decode: not run",
         "✓ pass 1/2, 1 skipped",
-        "! known 0/1 3.0× decode: mismatch",
+        "! known 1/1 3.0× the limit decode: wrong answer",
     ]
     visit(page, site, "index.html")
     assert text(page, "[data-label='Real models']") == "5 of 7 pass, 1 skipped"
@@ -87,7 +82,7 @@ def test_text_stays_text_and_names_stay_inside_the_site(page, tmp_path):
     for file in pages:
         page.goto(file.as_uri())
         assert page.locator("img, script:not(main > script)").count() == 0
-        assert HOSTILE in page.text_content("main")
+        assert HOSTILE in page.text_content("main") or file.name == "glossary.html"
     for badge in site.glob("badges/*"):
         tags = {each.tag.partition("}")[2] for each in ElementTree.parse(badge).iter()}
         assert tags == {"svg", "title", "rect", "g", "text"}
@@ -102,10 +97,6 @@ def test_no_page_is_wider_than_its_window(page, fleet, width):
         assert page.evaluate("document.documentElement.scrollWidth") <= width, pattern
 
 
-def models_shown(page):
-    return [name.split()[0] for name in page.locator(".grid tbody th:visible").all_inner_texts()]
-
-
 def test_the_front_page_is_a_support_matrix_that_filters_and_leads_to_a_cause(page, fleet):
     visit(page, fleet, "index.html")
     assert text(page, "h2").startswith("Support matrix")
@@ -115,7 +106,7 @@ def test_the_front_page_is_a_support_matrix_that_filters_and_leads_to_a_cause(pa
     page.select_option("[name=kind]", "real")
     assert models_shown(page) == ["a-long-name-7b-instruct-v0.3", "llama-1b", "mistral-1b"]
     page.click("tr:has-text('mistral-1b') .fail")
-    assert text(page, "h1") == "✗ fail mistral-1b · hpu-lazy · bf16 · decode"
+    assert "mistral-1b in bf16 on hpu-lazy" in text(page, "h1")
     page.click("#checks a:has-text('chat')")
     assert text(page, "h1").endswith("chat")
     page.go_back()
@@ -126,16 +117,11 @@ def test_the_front_page_is_a_support_matrix_that_filters_and_leads_to_a_cause(pa
 def test_an_earlier_night_opens_and_a_changed_setting_is_named(page, fleet):
     visit(page, fleet, "cases/*npu-llama*generate*")
     assert "changed since env.CACHE_DTYPE f16 → u8" in text(page, "#history")
-    assert text(page, "#steps h2").startswith("How far the chosen token trails")
     page.click("dt:text('last passed') + dd a")
     assert text(page, "h1") == "npu on 2026-03-06 05:00 UTC ✗ 2 red"
-    assert "long static-shape: Generating raised" in text(page, "#cells")
+    assert "long: fixed shapes needed. Generating raised" in text(page, "#cells")
     page.click("#neighbours a:has-text('03-07')")
     assert "env.CACHE_DTYPE u8 was f16" in text(page, "#setup")
-    visit(page, fleet, "cases/*arc*repeat*")
-    assert "flaky it failed on 5 of the last 8 nights" in text(page, "#history")
-    visit(page, fleet, "cases/*npu-llama*long*")
-    assert text(page, "dt:text('advice') + dd code") == "options.properties"
 
 
 def test_speed_is_plotted_by_night(page, fleet):
@@ -146,7 +132,7 @@ def test_speed_is_plotted_by_night(page, fleet):
     assert heights[-1] - max(heights[:-1]) > 50
 
 
-def test_sorting_skips_and_search_go_by_what_is_shown(page, tmp_path):
+def test_skips_and_search_go_by_what_is_shown(page, tmp_path):
     cases = [
         case(model="a", tolerance_used=0.2),
         case("skip", model="a", check="chat"),
@@ -157,17 +143,14 @@ def test_sorting_skips_and_search_go_by_what_is_shown(page, tmp_path):
     ]
     write_run(tmp_path, 1, *cases)
     visit(page, report(tmp_path), "targets/*")
-    assert "3.0× decode" in text(page, "td.fail")
-    for field, value, models in (("sort", "closest", "bac"), ("sort", "red", "cab")):
-        page.select_option(f"[name={field}]", value)
-        assert models_shown(page) == list(models)
+    assert "3.0× the limit decode" in text(page, "td.fail")
     page.fill("[name=q]", "pass")
     assert models_shown(page) == ["a", "b"]
     assert page.locator("td.fail").evaluate("cell => cell.inert")
     page.fill("[name=q]", "kernel")
     assert "a wrong kernel" in text(page, ".grid td:visible")
     page.fill("[name=q]", "")
-    page.select_option("[name=show]", "skip")
+    page.select_option("[name=show]", "skipped")
     assert models_shown(page) == ["a"]
 
 
@@ -211,7 +194,7 @@ def test_every_link_leads_to_a_file_of_the_site(site):
             address = urlsplit(link)
             if address.scheme == "data":
                 continue
-            linked = (file.parent / unquote(address.path)).read_text(encoding="utf-8")
+            linked = (file.parent / unquote(address.path or file.name)).read_text(encoding="utf-8")
             assert not address.fragment or f'id="{address.fragment}"' in linked
 
 
@@ -221,11 +204,11 @@ def test_badges(tmp_path):
     write_run(tmp_path, 2, *cases, case("skip", target="none"), case("not-run", target="bad"))
     titles = {ElementTree.parse(f).findtext("{*}title") for f in report(tmp_path).glob("badges/*")}
     assert titles == {
-        "good, haifa, 2026-01-02: 1 of 2 pass",
+        "good, haifa, 2026-01-02: 1 of 2 pass, 1 skipped",
         "late, haifa, 2026-01-01: 1 of 1 pass, out of date",
         "none, haifa, 2026-01-02: not tested",
         "bad, haifa, 2026-01-02: 1 red, 0 of 1 pass",
-        "hpu, haifa, 2026-01-01: 1 red, 2 of 5 pass, out of date",
+        "hpu, haifa, 2026-01-01: 1 red, 2 of 5 pass, 2 skipped, out of date",
     }
 
 

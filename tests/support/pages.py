@@ -15,3 +15,9 @@ def visit(page, site, pattern):
 
 def text(page, selector):
     return " ".join(" ".join(page.locator(selector).all_inner_texts()).split())
+
+
+def models_shown(page):
+    """In the grid that has the filters."""
+    names = page.locator(".filters + .scroll tbody th:visible").all_inner_texts()
+    return [name.split()[0] for name in names]

@@ -43,13 +43,13 @@ def test_the_support_matrix_has_the_figures_and_names_a_lower_bound(tmp_path):
     others = measured(target="u", quality=bound), measured(target="v", kl=None, quality=None)
     write_run(tmp_path, 1, case(), measured(), *others)
     rows, markdown = report(tmp_path)
-    assert rows[1][3:] == [
+    assert rows[1][3:6] == [
         "bf16, int4 (KL 0.19; same top token 74.2%)",
         "int4 (KL at least 0.19; same top token 74.2%)",
         "int4 (same top token 74.2%)",
     ]
     assert "✓&nbsp;`int4` (KL 0.19, same top token 74.2%)" in markdown
-    assert "int4: KL at least 0.19, same top" in text_of(tmp_path / "site", "index.html")
+    assert "✓ int4 KL at least 0.19" in text_of(tmp_path / "site", "index.html")
 
 
 def test_the_history_has_each_nights_kl(tmp_path):
@@ -65,4 +65,4 @@ def test_the_history_has_each_nights_kl(tmp_path):
 
 def test_a_run_with_no_quantised_cell_says_nothing_of_it(tmp_path):
     write_run(tmp_path, 1, case())
-    assert "KL" not in report(tmp_path)[1] + text_of(tmp_path / "site", "**/*.html")
+    assert "KL" not in report(tmp_path)[1] + text_of(tmp_path / "site", "**/[!g]*.html")

@@ -54,7 +54,7 @@ def gate(tmp_path, capsys, rates, *flag):
 @pytest.mark.parametrize(
     ("rates", "limit", "status", "words"),
     [
-        ([100, 101, 99, 100, 80], "10%", 1, "m bf16: tokens a second 100.0 → 80.0: 25% more time"),
+        ([100, 101, 99, 100, 80], "10%", 1, "m in bf16 is slower. Its speed fell by 20%, from 100"),
         ([100, 101, 99, 100, 80], "0.5", 1, "25% more time"),
         ([100, 100, 100, 100, 99], "0.5", 1, "1.01% more time, where 0.5% is allowed"),
         ([100, 100, 100, 100, 99.6], "0.5%", 0, "0 of 1 timed cell slower"),

@@ -37,11 +37,11 @@ def test_a_square_lists_only_what_passed_every_check_that_ran(tmp_path):
     )
     rows, markdown = report(tmp_path)
     assert rows == [
-        ["model", "source", "kind", "t", "u"],
-        ["m", "", "real", "fp32 (weak), bf16", "none"],
-        ["n-mini", "", "miniature", "", "bf16"],
+        ["model", "source", "kind", "t", "u", "t: not passing", "u: not passing"],
+        ["m", "", "real", "fp32 (weak), bf16", "none", "fp16 (not-run)", "bf16 (known)"],
+        ["n-mini", "", "miniature", "", "bf16", "", ""],
     ]
-    assert "| `m` | ✓&nbsp;`fp32` (weak) ✓&nbsp;`bf16` ?&nbsp;`fp16` | !&nbsp;`bf16` |" in markdown
+    assert "| `m` | ✓&nbsp;`fp32` (weak) ✓&nbsp;`bf16` ○&nbsp;`fp16` | !&nbsp;`bf16` |" in markdown
     assert markdown.endswith("Not tested: `gone`.\n")
 
 
@@ -77,11 +77,27 @@ def test_a_red_stays_until_its_case_is_run_again(tmp_path, later, verdict, sign)
     write_run(tmp_path, later, case(check="load"), case())
     rows, markdown = report(tmp_path)
     assert (rows[1][3], f"| {sign}&nbsp;`bf16`" in markdown) == ("none", True)
+    assert rows[1][4].startswith(f"bf16 ({verdict}")
     assert ("1 known" if verdict == "known" else "1 red") in badge(tmp_path)
     assert len(list(tmp_path.glob("site/cases/*long*"))) == 1
 
     write_run(tmp_path, 6, case(check="load"), case(), case(check="long"))
     assert report(tmp_path)[0][1][3] == "bf16"
+
+
+def test_a_badge_counts_every_verdict(tmp_path):
+    verdicts = ("pass", "pass", "fail", "known", "skip")
+    write_run(tmp_path, 1, *(case(verdict, f"m{at}") for at, verdict in enumerate(verdicts)))
+    report(tmp_path)
+    assert badge(tmp_path).endswith(": 1 red, 2 of 5 pass, 1 known, 1 skipped")
+
+
+def test_results_that_are_out_of_date_say_so_in_their_column(tmp_path):
+    write_run(tmp_path, 1, case(), case("fail", dtype="fp16"))
+    write_run(tmp_path, 5, case(target="u"))
+    rows, markdown = report(tmp_path)
+    assert rows[1][3:] == ["bf16 (out of date)", "bf16", "fp16 (fail; out of date)", ""]
+    assert "| Model | `t` (out of date, 2026-01-01) | `u` |" in markdown
 
 
 def test_a_night_without_the_device_clears_no_red(tmp_path):
@@ -99,7 +115,7 @@ def test_a_red_goes_with_its_model_but_dropping_its_check_leaves_the_cell_partia
     write_run(tmp_path, 2, case(), scopes=scopes("decode"), matrix="other.toml")
     assert [row[3] for row in report(tmp_path)[0][1:]] == ["none", "none"]
     write_run(tmp_path, 3, case(), scopes=scopes("decode"))
-    assert report(tmp_path)[0][1:] == [["m", "", "real", "bf16 (partial)"]]
+    assert report(tmp_path)[0][1:] == [["m", "", "real", "bf16 (partial)", ""]]
     write_run(tmp_path, 4, case(), case("skip", check="long"), scopes=scopes("decode", "long"))
     assert report(tmp_path)[0][1][3] == "bf16 (partial)"
 
@@ -119,7 +135,7 @@ def test_a_cell_that_lacks_checks_is_partial_everywhere(tmp_path, told_by):
     assert (rows[1][3], "✓&nbsp;`bf16` (partial)" in markdown) == ("bf16 (partial)", True)
     assert badge(tmp_path).endswith("1 of 1 pass, 1 partial cell")
     assert 'title="It lacks long"' in (tmp_path / "site/index.html").read_text(encoding="utf-8")
-    assert "partial: lacks long" in min(tmp_path.glob("site/targets/*")).read_text(encoding="utf-8")
+    assert "partial, lacks long" in min(tmp_path.glob("site/targets/*")).read_text(encoding="utf-8")
 
 
 def test_each_mark_carries_the_versions_that_earned_it(tmp_path):
@@ -161,7 +177,7 @@ def test_one_opinion_is_said_once_and_is_not_weak(tmp_path):
     page = MarkdownIt().render(markdown)
     assert ("<b>" in page, "<a " in page) == (False, False)
     for text in (page, (tmp_path / "site/index.html").read_text(encoding="utf-8")):
-        assert text.count("One opinion on") == text.count("<code>reference.python</code>") == 1
+        assert text.count("no second environment") == text.count("<code>reference.python<") == 1
 
 
 def test_a_run_records_the_cases_of_its_matrix_that_it_did_not_select(tmp_path):
@@ -170,4 +186,6 @@ def test_a_run_records_the_cases_of_its_matrix_that_it_did_not_select(tmp_path):
     (tmp_path / "m.toml").write_text(matrix + targets)
     scope = Scope(models={"mini": ["bf16"]}, checks={"bf16": ["decode"]})
     header = new_header(read_matrix("m.toml", tmp_path, {}), planned=[], inputs={})
+    scope.unlisted = header.scopes["t"].unlisted
     assert header.scopes == {"t": scope, "u": scope}
+    assert {"decode", "rollout", "soak"} & set(scope.unlisted["bf16"]) == {"soak"}
