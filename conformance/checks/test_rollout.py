@@ -10,10 +10,9 @@ from conformance.execution.cell.cell import Cell
 from conformance.execution.cell.free_replies import Writer
 from conformance.oracle.engine_sampling import judge_allowed
 from conformance.oracle.evidence import steps_judged
-from conformance.oracle.free_paths import FreePath, least_rate
-from conformance.oracle.rollout import clear_steps, judge_scores, judge_tokens
+from conformance.oracle.free_paths import FreePath
+from conformance.oracle.rollout import judge_scores, judge_tokens, visible_rates
 from conformance.oracle.trace import Finding
-from conformance.results.visible_faults import FaultKind
 from conformance.worker.protocol.replies import EngineSampler, SamplerStage, Wanted
 from conformance.worker.protocol.verdicts import Evidence
 
@@ -52,8 +51,7 @@ def test_rollout(conformance_cell: Cell) -> None:
     if not sampled:
         cell.leaves_gap("The engine is not known to have top_k, so no request was sampled.")
     summary = _how_long(writer, written, sum(len(each.tokens) for each in replies))
-    rates = least_rate(FaultKind.RANDOM_TOKENS, steps_judged(findings) or 0)
-    rates += least_rate(FaultKind.SECOND_BEST_TOKENS, clear_steps(greedy, banned))
+    rates = visible_rates(steps_judged(findings) or 0, greedy, banned)
     cell.judge(Finding(visible_faults=rates))
     if len(rates) == 2:
         rarest, clear = (round(1 / rate.size) for rate in rates)

@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance.oracle.choices import Choices
 from conformance.oracle.forced import judge_forced
-from conformance.oracle.free_paths import FreePath, without
+from conformance.oracle.free_paths import FreePath, least_rate, without
 from conformance.oracle.stretches import stretch
 from conformance.oracle.tolerance import (
     MEDIAN_FACTOR,
@@ -16,6 +16,7 @@ from conformance.oracle.tolerance import (
     unfit_dtype,
 )
 from conformance.oracle.trace import Expected, Finding, Judged, worst
+from conformance.results.visible_faults import FaultKind, VisibleFault
 from conformance.worker.protocol.decoding import Observed, Trace
 from conformance.worker.protocol.records import Floats
 from conformance.worker.protocol.replies import FreeReply, TopScores
@@ -71,6 +72,14 @@ def clear_steps(replies: list[FreePath], banned: list[int]) -> int:
         limits = np.where(allowed.may_flip, allowed.near_tie_at_a_flip, allowed.near_ties)
         steps += int((lead > limits).sum())
     return steps
+
+
+def visible_rates(
+    judged: int, replies: list[FreePath], banned: list[int]
+) -> tuple[VisibleFault, ...]:
+    """Of random tokens, at the steps that were `judged`, and of second-best ones."""
+    second_best = least_rate(FaultKind.SECOND_BEST_TOKENS, clear_steps(replies, banned))
+    return least_rate(FaultKind.RANDOM_TOKENS, judged) + second_best
 
 
 def _windows(path: Expected) -> list[Expected]:

@@ -37,6 +37,11 @@ def largest(faults: Iterable[VisibleFault]) -> tuple[VisibleFault, ...]:
     """Of each kind, the one size that holds wherever the fault is."""
     found: dict[str, VisibleFault] = {}
     for fault in faults:
-        if fault.size > found.setdefault(fault.kind, fault).size:
-            found[fault.kind] = fault
+        if (other := found.setdefault(fault.kind, fault)) is not fault:
+            found[fault.kind] = VisibleFault(
+                kind=fault.kind,
+                size=max(fault.size, other.size),
+                spread=min(filter(None, (fault.spread, other.spread)), default=None),
+                is_floor=fault.is_floor or other.is_floor,
+            )
     return tuple(found.values())
