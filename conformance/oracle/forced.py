@@ -200,7 +200,8 @@ def _outsider(expected: Expected, trace: Trace, errors: Floats) -> Finding | Non
 def _compare(name: str, observed: Observed, truth: Trace, allowed: Tolerance) -> Finding:
     def finding(what: str, error: float, limit: float) -> Finding:
         used = float(error / limit)
-        problem = f"On {name}, {what} is {error:.2g}: {used:,.1f} times the {limit:.2g} allowed."
+        times = f"{used:,.1f} times the {limit:.2g} allowed"
+        problem = f"On {name}, {what} is {error:.2g}, which is {times}."
         return Finding(problem if used > 1 else None, used)
 
     def guard(what: str, errors: Floats, limits: Floats) -> Finding:

@@ -161,7 +161,7 @@ def judge_layers(suspects: list[ModuleError], modules: int) -> Finding:
         Measure.WORST_ROW: f"has a row that is {size} off",
     }[Measure(first.measure)]
     problem = f"{first.name} {how} {when_wrong(first.name, suspects)}"
-    problem += f": {used:,.1f} times what rounding explains." if used else "."
+    problem += f", which is {used:,.1f} times what rounding explains." if used else "."
     if others := len({each.name for each in suspects if each.ratio > 1}) - 1:
         problem += f" {others:,} later module{' is' if others == 1 else 's are'} wrong too."
     cause = Cause.NON_FINITE if first.measure == Measure.NOT_FINITE else Cause.MISMATCH

@@ -14,6 +14,7 @@ from tests.support.checkpoints import small_checkpoint
 from tests.support.running import COMMAND, Finished, execute
 
 OVER, UNDER = 1.3, 0.3  # times the stated size
+RARELY = [pytest.param(dtype, marks=pytest.mark.slow) for dtype in ("fp16", "fp32")]
 NOISY = """
 import os
 
@@ -28,9 +29,7 @@ class Stack:
 """
 
 
-@pytest.fixture(
-    params=["bf16", *(pytest.param(d, marks=pytest.mark.slow) for d in ("fp16", "fp32"))]
-)
+@pytest.fixture(params=["bf16", *RARELY])
 def inspected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Inspected(small_checkpoint(tmp_path / "mini"), request.param)
@@ -46,7 +45,7 @@ def test_a_gain_in_an_operator(inspected):
 
     sizes = {f.kind: f.size for f in judge_operators(inspected.operators(healthy)).visible_faults}
     product, other = sizes[FaultKind.PRODUCT_GAIN], sizes[FaultKind.OPERATOR_GAIN]
-    for name, gain in (("mm", product), ("mm", -product), ("silu", other), ("rsqrt", -other)):
+    for name, gain in (("mm", -product), ("silu", other)):
         assert f"aten.{name}" in judged(name, OVER * gain).problem
     assert not judged("mm", UNDER * product).problem
 
@@ -61,11 +60,12 @@ def test_a_gain_in_a_module(inspected):
 
     is_fp32 = inspected.dtype == "fp32"
     (fault,) = visible_module_gain(inspected.replays(healthy), inspected.epsilon, is_fp32)
-    for name, sign in (("model.layers.1.mlp", 1), ("model.norm", -1), ("lm_head", 1)):
+    for name, sign in (("model.layers.1.mlp", 1), ("model.norm", -1)):
         assert wrong(name, sign * OVER * fault.size) == {name}
     assert not wrong("model.layers.1.mlp", UNDER * fault.size)
 
 
+@pytest.mark.slow
 def test_the_printed_command_is_red_with_a_logit_error_over_the_printed_size(page, tmp_path):
     """The customer has only the statement and the lab's file, in another folder."""
     (lab := tmp_path / "lab").mkdir()

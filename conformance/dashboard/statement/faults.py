@@ -11,10 +11,10 @@ from conformance.results.visible_faults import FaultKind, VisibleFault
 
 _FAULTS: dict[str, str] = {
     FaultKind.LOGIT_ERROR: "A logit error at every step of a prompt",
-    FaultKind.TOKEN_GAP: "One chosen token whose true logit is below the best one",
+    FaultKind.TOKEN_GAP: "One wrong token, by how far its true logit is below the best",
     FaultKind.PRODUCT_GAIN: "A gain in one kind of matrix product",
-    FaultKind.OPERATOR_GAIN: "A gain in any one other operator",
-    FaultKind.MODULE_GAIN: "A gain in the output of any one module",
+    FaultKind.OPERATOR_GAIN: "A gain in any other operator that was judged",
+    FaultKind.MODULE_GAIN: "A gain in any one module that was compared",
     FaultKind.RANDOM_TOKENS: "Random tokens in long replies",
     FaultKind.SECOND_BEST_TOKENS: "Second-best tokens in long replies",
     FaultKind.STRAY_DRAWS: "Sampled tokens that top-k or top-p should have removed",

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from markupsafe import Markup
+
 from conformance.catalogue import CHECKS
 from conformance.dashboard.case_pages import Page
 from conformance.dashboard.statement.answer import answer_of
@@ -14,9 +16,9 @@ from conformance.dashboard.statement.omissions import omissions_of
 from conformance.dashboard.statement.record import Record, base_name
 from conformance.history.targets import History, TargetHistory, fold
 from conformance.results.case import Verdict
-from conformance.results.features import plain_target
 from conformance.results.folder import Run
 from conformance.results.wording.loss import kl_in_words
+from conformance.results.wording.text import one_line
 
 MOST_CELLS_IN_FULL = 6  # with more, a case gets its verdict and margin, and no sentence
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,119}")
@@ -34,6 +36,12 @@ class Statement:
     @cached_property
     def faults(self) -> list[FaultRow]:
         return list(fault_rows(self.record))
+
+    @property
+    def running_foot(self) -> Markup:
+        """For the foot of each printed page, as a CSS string in which every letter is escaped."""
+        text = f"{one_line(self.record.target.name, 40)}: {self.answer.label}"
+        return Markup('"{}"').format("".join(f"\\{ord(letter):06x}" for letter in text))
 
     @property
     def questions(self) -> dict[str, str]:
@@ -67,15 +75,14 @@ def statement_file(run: Run, folder: Path) -> Path | None:
 
 def statement_pages(history: History) -> Iterator[Page]:
     statements = {target: Statement(target) for target in history.targets}
-    features: dict[tuple[str, str], dict[str, Statement]] = {}
+    features: dict[TargetHistory, dict[str, Statement]] = {}
     for target, statement in statements.items():
-        if feature := target.origin.target.feature:
-            plain = target.lab, plain_target(target.name, feature)
-            features.setdefault(plain, {})[feature] = statement
+        if target.plain and (feature := target.origin.target.feature):
+            features.setdefault(target.plain, {})[feature] = statement
     for target, statement in statements.items():
         values: dict[str, Any] = {
             "statement": statement,
-            "features": dict(sorted(features.get((target.lab, target.name), {}).items())),
+            "features": dict(sorted(features.get(target, {}).items())),
             "in_full": len(statement.record.cells) <= MOST_CELLS_IN_FULL,
             "base_name": base_name,
             "kl_in_words": kl_in_words,

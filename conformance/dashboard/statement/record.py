@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
+from conformance.dashboard.blame import Culprit, culprit
 from conformance.dashboard.statement.extents import Cell, Extent, extents
 from conformance.history.nights import Key, Origin
 from conformance.history.signatures import grouped, signatures
@@ -117,19 +118,34 @@ class Record:
         """The cases that look like one fault are together, unless their listings differ."""
         signed = signatures(self.having(*verdicts))
         groups = grouped(signed, lambda pair: (pair[1], pair[0].known[:1]))
+        groups.sort(key=lambda group: verdicts.index(group[0][0].verdict))
         return [self.alike([case for case, _ in group]) for group in groups]
+
+    def culprit_of(self, case: Case) -> Culprit | None:
+        """The model goes by its name, since its source may be a path of the lab's."""
+        return culprit(case, self.standing.origin_of(case), ModelRecord())
 
     @cached_property
     def weak(self) -> list[Alike]:
         reasons: dict[str, list[Case]] = {}
         for cell in self.standing.grid.cells:
             passes = [case for case in cell.cases if case.verdict is Verdict.PASS]
-            for case in passes if (weak := cell.weak_passes) else ():
-                if why := weak.get(case.check):
-                    reasons.setdefault(why, []).append(case)
+            weak = cell.weak_passes
             if cell.weakness and not weak:
-                reasons.setdefault(cell.why_weak, []).extend(passes)
+                weak = {case.check: cell.why_weak for case in passes}
+            for case in passes:
+                if why := " ".join(filter(None, [weak.get(case.check), self._why_shaky(case)])):
+                    reasons.setdefault(why, []).append(case)
         return [self.alike(cases, why) for why, cases in reasons.items()]
+
+    def _why_shaky(self, case: Case) -> str | None:
+        """A pass must not hide that it took several tries."""
+        flips = self.target.case_histories[key_of(case)].flips
+        if flips and key_of(case) in self.target.flaky:
+            return "In recent runs it has both passed and failed."
+        if flips[-1:] == [(len(self.target.trend) - 1, False)]:
+            return "It failed when it ran before, with the same versions and settings."
+        return (case.note or "It passed only on a later try.") if case.attempts else None
 
     @cached_property
     def commands(self) -> list[tuple[Invocation, list[int]]]:
