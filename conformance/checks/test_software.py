@@ -15,7 +15,7 @@ from conformance.supervisor.errors import WorkerError
 from conformance.worker.protocol.verdicts import Cause
 
 
-@pytest.mark.conformance_check("software", order=35, reference="software", judges_device=False)
+@pytest.mark.conformance_check("software", order=118, reference="software", judges_device=False)
 def test_software(conformance_cell: Cell) -> None:
     """The target's own Python, on a CPU in fp32, gives the answer of other, trusted code."""
     cell = conformance_cell

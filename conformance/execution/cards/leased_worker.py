@@ -17,6 +17,7 @@ from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.supervisor.leases import Lease, Pool, lease
 from conformance.supervisor.warm_start import WorkerStarter
 from conformance.worker.protocol.cards import Canary
+from conformance.worker.protocol.hosts import UseThreads
 from conformance.worker.protocol.loading import Unload
 from conformance.worker.protocol.verdicts import Blame, Cause
 
@@ -54,6 +55,8 @@ class LeasedWorker:
         variables = held.pool.variables(held.cards) if held else {}
         worker = self._running_in(plan, environments.for_target(plan.target), variables)
         worker.await_start(lambda text: self._events.step(f"{plan.id.target}: {text}"))
+        if plan.threads:
+            worker.ask(UseThreads(plan.threads), plan.timeout)
         self.clock.hold(plan.id.target)
         return worker
 

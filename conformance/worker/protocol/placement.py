@@ -32,6 +32,7 @@ class Placement(Record):
     is_reported: bool = False  # the stack hides its tensors, but does report fallbacks
     cpu_operators: list[str] = field(default_factory=list)  # that fell back, as `aten::silu`
     why_unwatched: Optional[str] = None  # why profiling failed; a silent fallback may be missed
+    set_apart: Optional[str] = None  # a sentence on the weights of a live model that are not listed
 
 
 class Workload(StrEnum):
@@ -77,6 +78,7 @@ class Timing(Record):
     tokens_per_second: float  # after the first token, where the time of that is known
     first_token_seconds: Optional[float] = None
     peak_bytes: Optional[int] = None
+    host_was_shared: bool = False  # other work ran beside it, so it is compared with nothing
 
     def __str__(self) -> str:
         parts = [f"{self.tokens_per_second:,.1f} tokens/s"]
@@ -84,7 +86,7 @@ class Timing(Record):
             parts.append(f"first token in {self.first_token_seconds * 1e3:,.1f} ms")
         if self.peak_bytes:
             parts.append(f"peak {self.peak_bytes / 1e9:,.2f} GB")
-        return ", ".join(parts)
+        return ", ".join(parts) + " (on a shared host)" * self.host_was_shared
 
 
 class ObservePlacement(ModelRequest[Placement]):

@@ -35,6 +35,7 @@ from ..protocol.loading import DeviceMemory, Load, LoadForReference, LoadReport,
 from ..protocol.placement import Compilations
 from ..protocol.records import from_plain, to_plain
 from ..protocol.truth import InSharedPasses
+from ..streaming.heap import return_free_memory
 
 _LONGEST_LOG = 100_000
 
@@ -84,6 +85,16 @@ class Dispatcher:
     def __init__(self) -> None:
         self.loaded: Any = None
         self._model_is_frozen = False
+
+    def answer(self, call: Call, reply: Callable[[Answer], None]) -> None:
+        channel.timeout = call.timeout
+        try:
+            request = from_plain(Request.by_operation[call.operation], call.arguments)
+            result = self.perform(request)
+            reply(Answer(result, compilations=self.take_compilations()))
+        except Exception as error:
+            sys.stderr.flush()
+            reply(Answer(failure=_failure(error, self.loaded)))
 
     def perform(self, request: Request[Reply]) -> Reply:
         answer: Any
@@ -145,6 +156,7 @@ class Dispatcher:
             gc.collect()
             gc.freeze()  # what is left is imported code, which takes long to scan each time
             stack.release()
+            return_free_memory()
 
 
 def _failure(error: BaseException, loaded: Any) -> Failure:
@@ -190,15 +202,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except EOFError:
             return
         # The watchdog needs no GIL, so a hang's stack is in the log before we are killed.
-        channel.timeout = call.timeout
-        faulthandler.dump_traceback_later(channel.timeout, file=2)
-        try:
-            request = from_plain(Request.by_operation[call.operation], call.arguments)
-            result = dispatcher.perform(request)
-            reply(Answer(result, compilations=dispatcher.take_compilations()))
-        except Exception as error:
-            sys.stderr.flush()
-            reply(Answer(failure=_failure(error, dispatcher.loaded)))
+        faulthandler.dump_traceback_later(call.timeout, file=2)
+        dispatcher.answer(call, reply)
         faulthandler.cancel_dump_traceback_later()
         # After an import, collections are rare, and a generation leaves megabytes in few objects.
         gc.collect(1)
