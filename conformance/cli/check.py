@@ -135,19 +135,15 @@ def _explained(run: "Run", folder: Path) -> Path | None:
 def _invocation(options: argparse.Namespace, file: Path) -> "Invocation":
     """With the device and the dtypes that were chosen here, which another machine might not."""
     from conformance.results.invocation import Places
-    from conformance.results.secrets.harmless import Place
 
-    matrix, places = read_named(str(file)), Places()
-    cells = list(matrix.cells.values())
+    cells, places = list(read_named(str(file)).cells.values()), Places()
     model, target = cells[0].model, cells[0].target
     source = model.source or str(model.architecture)
     words = ["conformance", "check", places.file(source) if os.path.isabs(source) else source]
     words += ["--device", target.device]
     words += [word for cell in cells for word in ("--dtype", cell.id.dtype)]
     if options.url:
-        url = str(target.options["url"])
-        is_secret = matrix.scrubber.table(target.options, Place.of_options("openai"))["url"] != url
-        words += ["--url", places.variable("SERVER_URL", "the server's URL") if is_secret else url]
+        words += ["--url", places.variable("SERVER_URL", "the URL of the running server")]
     elif target.own_stack:
         path, mark, name = options.stack.rpartition(":")
         words += ["--stack", places.file(path) + mark + name]

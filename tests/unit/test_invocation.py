@@ -3,8 +3,6 @@
 import argparse
 from types import SimpleNamespace
 
-import pytest
-
 from conformance.catalogue import CHECKS_FOLDER
 from conformance.cli import check
 from conformance.matrix.read import read_matrix
@@ -45,14 +43,8 @@ def test_a_run_records_its_selection_and_the_names_of_its_variables(tmp_path):
     assert (smoke.command, smoke.needs) == ("pytest --conformance-matrix=smoke", [])
 
 
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("http://localhost:1/v1", "http://localhost:1/v1"),
-        ("http://localhost:1/t0k3n-9x/v1", '"$SERVER_URL"'),
-    ],
-)
-def test_check_records_the_device_and_dtype_that_it_chose(url, shown, tmp_path):
+def test_check_records_the_device_and_dtype_that_it_chose(tmp_path):
+    url = "http://localhost:1/v1"
     (model := tmp_path / "llama").mkdir()
     (file := tmp_path / "check.toml").write_text(
         f"[models.m]\nsource = '{model}'\n[targets.server]\ndevice = 'cpu'\nstack = 'openai'\n"
@@ -62,6 +54,6 @@ def test_check_records_the_device_and_dtype_that_it_chose(url, shown, tmp_path):
     typed = [str(model), "--url", url, "--api-key", "k3y", "--reference-python", "/opt/py"]
     given = check._invocation(parser.parse_args(typed), file).model_dump_json()
     assert recorded(read_matrix(str(file), tmp_path, {}), given, markexpr="decode").command == (
-        f"conformance check ./llama --device cpu --dtype fp16 --url {shown} "
+        'conformance check ./llama --device cpu --dtype fp16 --url "$SERVER_URL" '
         '--reference-python "$REFERENCE_PYTHON" -m decode'
     )
