@@ -4,7 +4,9 @@ const table = document.querySelector(".filters + .scroll table");
 const body = table?.tBodies[0];
 const heads = [...(table?.tHead.rows[0].cells ?? [])];
 const lower = (texts) => texts.join(" ").toLowerCase();
-const rows = [...(body?.rows ?? [])].map((row, listed) => {
+let rows, allCells; // read when a filter is first set, so that a large page opens fast
+
+function readRow(row, listed) {
   const name = lower([row.cells[0].textContent]);
   const cells = [...row.querySelectorAll("[data-marks]")].map((node) => {
     const { dtype, marks, failed = "", red = 0, closest = 0, check } = node.dataset;
@@ -18,13 +20,13 @@ const rows = [...(body?.rows ?? [])].map((row, listed) => {
       red: Number(red),
       closest: Number(closest),
       place: [name, lower([target, about]), lower([dtype])],
-      result: lower([marks, failed, ...labels]),
+      result: lower(["", marks, failed, ...labels, ""]),
       messages: lower(messages.map((each) => each.title || each.textContent)),
     };
   });
   return { row, listed, name, cells };
-});
-const allCells = rows.flatMap((each) => each.cells);
+}
+
 const fields = form ? ["q", "show", "kind", "sort"].map((name) => form.elements[name]) : [];
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -64,15 +66,20 @@ function isAt(cell, words) {
 
 // The search chooses the cells first. "Show" then applies to those alone.
 function filter() {
+  rows ??= [...body.rows].map(readRow);
+  allCells ??= rows.flatMap((each) => each.cells);
   const [query, show, kind, sort] = fields.map((field) => field.value);
   const { places, others } = parse(query);
   const isFiltered = table.classList.toggle("filtered", Boolean(query || show || kind));
+  // A place's name may be a check's too, as "cache" is, or lie within a pasted message.
+  const isNamed = (cell, words) => isAt(cell, words) || words.some((it) => cell.result.includes(` ${it} `));
+  const isQuoted = (cell) => others.length > 0 && cell.messages.includes(lower([query.trim()]));
+  const isChosen = (cell) => places.every((words) => isNamed(cell, words)) || isQuoted(cell);
   const columns = new Set([0]);
   let count = 0;
   for (const each of rows) {
     const isOfKind = !kind || each.row.dataset.kind === kind;
-    const isNamed = (cell, words) => isAt(cell, words) || words.some((it) => cell.result.includes(it));
-    const chosen = each.cells.filter((cell) => isOfKind && places.every((it) => isNamed(cell, it)));
+    const chosen = isOfKind ? each.cells.filter(isChosen) : [];
     const judged = chosen.filter((cell) => cell.marks[0] !== "skip");
     const differs = (a) => judged.includes(a) && judged.some((b) => a.dtype === b.dtype && a.marks[0] !== b.marks[0]);
     const shown = chosen.filter(
@@ -109,7 +116,7 @@ function filter() {
   if (rows.some((each, at) => each.row !== body.rows[at])) body.append(...rows.map((r) => r.row));
   table.parentElement.hidden = !count;
   const all = counted(allCells.length, "cell");
-  form.querySelector("output").value = count ? `${count} of ${all}` : `None of ${all} matches.`;
+  form.querySelector("output").value = count ? `${count.toLocaleString("en")} of ${all}` : `None of ${all} matches.`;
 }
 
 function open(node, isOpen) {
@@ -132,7 +139,8 @@ function reveal() {
 function readAddress() {
   const given = new URLSearchParams(location.search);
   for (const field of fields) field.value = given.get(field.name) ?? "";
-  filter();
+  if (rows || fields.some((field) => field.value)) filter();
+  else form.querySelector("output").value = counted(body.querySelectorAll("[data-marks]").length, "cell");
 }
 
 if (form) {

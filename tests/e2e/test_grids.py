@@ -52,6 +52,7 @@ def test_a_search_narrows_the_cells_to_which_show_applies(page, mixed):
         "q=gaudi+eager": ("good x-both x-gpu x-lazy", "eager"),
         "q=mismatch": ("x-both x-lazy", "eager lazy"),
         "q=wrong+answer+bf16": ("x-both", "eager lazy"),
+        "q=not+as+in+fp16,+on+cuda": ("x-both x-gpu x-lazy", "eager gpu lazy"),
         "q=hang&show=differ": ("x-gpu", "gpu"),
         "q=good&show=red": ("", ""),
     }.items():

@@ -326,7 +326,7 @@ def test_the_table_has_every_state_and_keeps_text_as_text(tmp_path):
         assert said in text and said in page
     assert "At fault: the feature speculation" in page and "<script>alert" not in page
     (own,) = (index.parent / "cases").glob("*speculation*")
-    assert "the feature speculation" in own.read_text(encoding="utf-8")
+    assert "The feature speculation" in own.read_text(encoding="utf-8")
 
 
 def test_a_features_md_of_the_users_own_is_not_overwritten(tmp_path):
