@@ -25,7 +25,7 @@ from conformance.dashboard.inside import operator_rows
 from conformance.dashboard.night_marks import lines_of, mark_counts, marks_by_night, news_first
 from conformance.dashboard.site_folder import refuse_foreign_site, replace_site
 from conformance.dashboard.statement.pages import statement_page, statement_pages
-from conformance.dashboard.trends import Slowdowns, kl_trend, speed_rows
+from conformance.dashboard.trends import Slowdowns, earlier_losses, kl_trend, speed_rows
 from conformance.exports.features import FeatureTable
 from conformance.exports.support import SupportMatrix, kind_of, one_opinion
 from conformance.history.changes import changed_reference, setup_changes
@@ -150,6 +150,7 @@ def _templates(history: History) -> jinja2.Environment:
         news_first=news_first,
         changed_reference=changed_reference,
         counted=counted,
+        earlier_losses=earlier_losses,
         file_stem=file_stem,
         models_of=models_of,
         one_opinion=one_opinion,

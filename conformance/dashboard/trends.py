@@ -70,6 +70,15 @@ def kl_trend(target: TargetHistory, case: Case) -> Trend | None:
     return _trend([each.kl if each else None for each in cases], "{:#.2g}")
 
 
+def earlier_losses(target: TargetHistory) -> list[tuple[Case, Origin]]:
+    """The last measured loss of each cell that has none now, as when it fails to load."""
+    last = {
+        cell: (case, night.origin) for night in target.past for cell, case in night.losses.items()
+    }
+    lacking = (cell.worst for cell in target.grid.cells if not cell.loss)
+    return [last[case.model, case.dtype] for case in lacking if (case.model, case.dtype) in last]
+
+
 def _trend(values: list[float | None], pattern: str) -> Trend | None:
     if not (measured := list(filter(None, values))):
         return None

@@ -63,6 +63,13 @@ def test_the_history_has_each_nights_kl(tmp_path):
     assert "KL 0.11, same top token" in text_of(tmp_path / "site", "nights/*")
 
 
+def test_a_cell_that_no_longer_loads_keeps_its_last_kl(tmp_path):
+    write_run(tmp_path, 1, measured(kl=0.11))
+    write_run(tmp_path, 2, case("error", dtype="int4", check="quality"))
+    report(tmp_path)
+    assert "On 2026-01-01 02:00 UTC it had KL 0.11" in text_of(tmp_path / "site", "targets/*")
+
+
 def test_a_run_with_no_quantised_cell_says_nothing_of_it(tmp_path):
     write_run(tmp_path, 1, case())
     assert "KL" not in report(tmp_path)[1] + text_of(tmp_path / "site", "**/[!g]*.html")
