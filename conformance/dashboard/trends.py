@@ -27,6 +27,7 @@ class SpeedRow(NamedTuple):
 
     trends: list[Trend | None]  # one for each of `MEASURES`
     last_timed: Origin | None  # None if it was timed on the latest night
+    host_was_shared: bool
 
 
 class Slowdowns:
@@ -58,7 +59,8 @@ def speed_rows(target: TargetHistory) -> dict[Cell, SpeedRow]:
             else None
             for measure in MEASURES
         ]
-        return SpeedRow(trends, None if last[cell] is target.past[-1] else last[cell].origin)
+        last_timed = None if last[cell] is target.past[-1] else last[cell].origin
+        return SpeedRow(trends, last_timed, last[cell].speeds[cell].host_was_shared)
 
     cells = ((model, dtype) for model, own in target.grid.rows.items() for dtype in own)
     return {cell: row(cell) for cell in cells if cell in last}

@@ -79,11 +79,14 @@ def slowdown(measure: Measure, earlier: list[Timing], tonight: Timing, most: flo
 
 
 def drops_by_cell(earlier: list[Speeds], tonight: Speeds, most: float) -> dict[Cell, list[Drop]]:
-    """Has every cell of `tonight` with enough earlier nights to be judged, slower or not."""
+    """Has every cell of `tonight` that can be judged, slower or not.
+
+    A time that was taken on a shared host measures the neighbours, so it is compared with nothing.
+    """
     judged = {}
     for cell, speed in tonight.items():
-        before = [night[cell] for night in earlier if cell in night]
-        if len(before) >= LEAST_NIGHTS:
+        before = [it for night in earlier if (it := night.get(cell)) and not it.host_was_shared]
+        if len(before) >= LEAST_NIGHTS and not speed.host_was_shared:
             judged[cell] = list(filter(None, (slowdown(m, before, speed, most) for m in MEASURES)))
     return judged
 

@@ -12,6 +12,12 @@ from conformance.worker.protocol.verdicts import Evidence
 
 _BEST_TO_WORST = list(Verdict)
 _COLUMN_ORDER = {dtype: at for at, dtype in enumerate(FLOAT_DTYPES)}
+_WHY_WEAK = {
+    Evidence.COARSE: "with wider limits",
+    Evidence.TOKENS: "only tokens compared",
+    Evidence.TEXT: "only text compared",
+    None: "no answer compared",
+}
 
 
 @dataclass
@@ -86,7 +92,7 @@ class CellSummary:
         if self.verdict is not Verdict.PASS:
             return None
         if (best := self._best_evidence) is not Evidence.LOGITS:
-            return f"weak: {best or 'no answer compared'}"
+            return f"weak, {_WHY_WEAK[best]}"
         return f"weak in {some_of(checks)}" if (checks := self.weak_passes) else None
 
     @property

@@ -48,8 +48,8 @@ def test_every_cell_says_in_words_what_it_is(page, tmp_path):
     assert [" ".join(cell.split()) for cell in page.locator(".grid td").all_inner_texts()] == [
         "✓ pass 1/1 42% of the limit reference changed",
         "– skip lost coverage",
-        "✓ pass 1/1 weak: coarse",
-        "✓ pass 1/1 weak: no answer compared",
+        "✓ pass 1/1 weak, with wider limits",
+        "✓ pass 1/1 weak, no answer compared",
         "✓ pass 1/1 stale entry",
         "○ not-run 1/2 lost coverage decode: not run",
         "✓ pass 1/2, 1 skipped",

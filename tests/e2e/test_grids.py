@@ -126,8 +126,8 @@ def test_a_tick_opens_its_cell_below_the_headers(page, tmp_path):
         assert text(page, "tr:has(:target) th").startswith(model)
 
 
-def timed(rate, model="m", first=0.04):
-    speed = Timing(tokens_per_second=rate, first_token_seconds=first)
+def timed(rate, model="m", first=0.04, **more):
+    speed = Timing(tokens_per_second=rate, first_token_seconds=first, **more)
     return case(model=model, check="generate", speed=speed)
 
 
@@ -137,6 +137,7 @@ def timed(rate, model="m", first=0.04):
         (timed(70), "Its speed fell by 30%, from 100.0 to 70.0 tokens a second. That is 43% more"),
         (timed(100, first=0.06), "Its first token took 60.0 ms, up from 40.0 ms. That is 50% more"),
         (timed(92), None),
+        (timed(50, host_was_shared=True), None),
     ],
 )
 def test_the_pages_tell_of_the_slowdowns_that_fail_the_gate(page, tmp_path, capsys, tonight, said):
