@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sized
 from dataclasses import dataclass
 from functools import cached_property
 
-from conformance.dashboard.addresses import case_page
+from conformance.dashboard.addresses import case_page, cell_address
 from conformance.history.changes import Change, Changes, alike
 from conformance.history.nights import Key, Origin
 from conformance.history.signatures import grouped, signatures
@@ -82,10 +82,10 @@ class Entry:
 
     @property
     def page(self) -> str:
-        """Its own page if it has one, else its row on the target's."""
+        """Its own page if it has one, else its cell on the target's."""
         now = self.target.standing.cases.get(self.key)
         if now is None or now.verdict in (Verdict.PASS, Verdict.SKIP):
-            return f"targets/{self.target.stem}.html#{file_stem(self.case.model)}"
+            return cell_address(self.target, self.case)
         return case_page(self.target.lab, self.case)
 
 
@@ -275,10 +275,3 @@ def stale_by_lab(targets: list[TargetHistory]) -> list[tuple[str, Stale]]:
             case for target in lab for case in target.standing.cases.values()
         )
     ]
-
-
-def differing(targets: list[TargetHistory]) -> set[tuple[str, str]]:
-    """The models and dtypes that have another verdict on one of the targets than on another."""
-    cells = (cell for target in targets for cell in target.grid.cells)
-    found = {(c.worst.model, c.worst.dtype, c.verdict) for c in cells if c.verdict != Verdict.SKIP}
-    return {same[0][:2] for same in grouped(found, lambda each: each[:2]) if same[1:]}

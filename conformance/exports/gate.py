@@ -84,7 +84,7 @@ class Gate:
         return "\n".join(rows)
 
     def _compare_speed(self, most: float) -> None:
-        timed = judged = slower = 0
+        timed = judged = slower = shared = 0
         for name, pair in self._pairs.items():
             earlier = [night.speeds for night in pair.before.past] if pair.before else []
             tonight = pair.after.past[-1].speeds if pair.after else {}
@@ -93,10 +93,14 @@ class Gate:
                 self._slower += [_Line(name, f"{model} in {dtype} is slower. {it}") for it in drops]
             timed, judged = timed + len(tonight), judged + len(found)
             slower += sum(map(bool, found.values()))
+            shared += sum(speed.host_was_shared for speed in tonight.values())
         self._speed_verdict = f"{slower} of {counted(judged, 'timed cell')} slower"
-        if timed > judged:
+        if unjudged := timed - judged - shared:
             lack = f"the baseline has under {LEAST_NIGHTS} nights of them"
-            self._speed_verdict += f" ({timed - judged} more not judged: {lack})"
+            self._speed_verdict += f" ({unjudged} more not judged: {lack})"
+        if shared:
+            lack = "they shared the host; run with -n 0 to time CPU cells"
+            self._speed_verdict += f" ({shared} more not judged: {lack})"
 
     def _verdict(self) -> str:
         changes = self._changes.values()

@@ -92,6 +92,13 @@ def test_a_feature_is_named_with_its_server_and_its_plain_target(page, fleet):
     )
 
 
+def test_a_flaky_case_says_how_often_it_fails_and_advice_marks_its_names(page, fleet):
+    visit(page, fleet, "cases/*arc*repeat*")
+    assert text(page, "#since") == "flaky This case failed on 5 of the last 8 nights."
+    visit(page, fleet, "cases/*npu-llama*long*")
+    assert "options.properties" in lines(page, "#next code")
+
+
 def test_a_wrong_first_token_has_a_limit_line_and_titled_axes(page, tmp_path):
     gaps = Detail(name="p").with_gaps([(0.16, 0.0004)])
     write_run(tmp_path, 1, case("fail", detail=gaps))

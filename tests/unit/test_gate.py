@@ -10,6 +10,7 @@ from conformance.cli import main
 from conformance.history.archive import read_runs
 from conformance.history.targets import fold
 from conformance.results.scope import Scope
+from conformance.worker.protocol.placement import Timing
 from tests.support.run_folders import HOSTILE, case, write_run
 from tests.support.running import COMMAND, execute
 
@@ -274,3 +275,12 @@ def test_the_gate_and_the_pages_agree_on_flaky_cases(
         assert f"{counts[0]} regression" in output and f"{counts[2]} fix" in output
         assert ("1 flaky failure" in output) == bool(counts[1])
         assert ('The failure was "Too far."' in output) == bool(counts[2])
+
+
+def test_a_speed_from_a_shared_host_is_said_not_to_be_judged(tmp_path, gate):
+    for day, rate in enumerate((100, 100, 100, 10), 1):
+        speed = Timing(tokens_per_second=rate, host_was_shared=rate == 10)
+        last = write_run(tmp_path, day, case(check="generate", speed=speed))
+    status, output = gate(last, tmp_path, "--max-slowdown")
+    assert status == 0
+    assert "0 of 0 timed cells slower (1 more not judged: they shared the host" in output
