@@ -24,6 +24,7 @@ class Feature(Enum):
     """Something that a check needs to see, and that only some stacks show."""
 
     CACHE = auto()
+    FRESH_PROCESS = auto()  # one that the suite has started, and that does nothing else
     PLACEMENT = auto()
     WEIGHTS = auto()
 

@@ -27,7 +27,14 @@ from conformance.matrix.features import (
     ServingFeature,
 )
 from conformance.matrix.own_stack import names_a_file, read_own_stack
-from conformance.matrix.stacks import OWN, OWN_STACK_DECLARATION, STACKS, StackDeclaration
+from conformance.matrix.stacks import (
+    LIVE,
+    LIVE_DECLARATION,
+    OWN,
+    OWN_STACK_DECLARATION,
+    STACKS,
+    StackDeclaration,
+)
 from conformance.matrix.values import (
     Approximations,
     CheckGlobs,
@@ -150,6 +157,8 @@ class Model(Table):
 
 
 def _stack(value: str) -> str:
+    if value == LIVE:
+        return value
     if not names_a_file(value):
         return chosen("stack", value, STACKS, names.folded)
     read_own_stack(value)
@@ -183,7 +192,8 @@ class Target(Table):
 
     @property
     def declaration(self) -> StackDeclaration:
-        return STACKS.get(self.stack, OWN_STACK_DECLARATION).given(self.options)
+        unlisted = LIVE_DECLARATION if self.stack == LIVE else OWN_STACK_DECLARATION
+        return STACKS.get(self.stack, unlisted).given(self.options)
 
     @property
     def feature_name(self) -> str | None:
@@ -206,7 +216,7 @@ class Target(Table):
 
     @cached_property
     def own_stack(self) -> OwnStack | None:
-        return None if self.stack in STACKS else read_own_stack(self.stack)
+        return None if self.stack in (*STACKS, LIVE) else read_own_stack(self.stack)
 
     @property
     def stack_spec(self) -> StackSpec:

@@ -202,6 +202,7 @@ class StackDeclaration:
     starts_server: bool = False  # the suite starts that program, and so leases cards for it
     is_server: bool = False  # it batches the requests that it is given
     is_engine: bool = False  # it holds no torch model
+    is_live: bool = False  # the model is in the process that called `conformance.check`
     package: str | None = None  # the distribution without which a target is absent
     modules: tuple[str, ...] = ()  # its top-level imports, to attribute traceback frames to it
     when_absent: str | None = None  # the doctor's advice, if the package is there and no device
@@ -219,8 +220,8 @@ class StackDeclaration:
 
     @property
     def runs_the_model(self) -> bool:
-        """Whether the suite runs the model. A server at a URL has its own files and cards."""
-        return self.starts_server or not self.is_remote
+        """Whether the suite runs the model. A live one, or a server at a URL, has its own cards."""
+        return self.starts_server or not (self.is_remote or self.is_live)
 
     @property
     def inapplicable(self) -> dict[str, str]:
@@ -245,6 +246,15 @@ OWN_STACK_DECLARATION = StackDeclaration(
     OwnOptions,
     other_dtypes=(*_INTEGERS, "fp8", "native"),
     when_absent="Provide what the stack asks for.",
+)
+LIVE = "live"  # the stack of a model that `conformance.check` was given; no user writes it
+LIVE_DECLARATION = StackDeclaration(
+    other_dtypes=(*_INTEGERS, "fp8", "native"),
+    cannot={
+        Feature.FRESH_PROCESS: "this check needs a fresh process, and the model is loaded in yours"
+    },
+    reuses_worker=True,
+    is_live=True,
 )
 STACKS = {
     "torch": StackDeclaration(

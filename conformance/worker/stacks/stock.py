@@ -14,7 +14,7 @@ from ..protocol.records import Settings
 from ..runtime.torch_dtypes import DTYPES
 from . import base, sdpa_backends
 
-_MOST_GRAPHS = 256  # past dynamo's own limit of 8, a new shape would run uncompiled in silence
+MOST_GRAPHS = 256  # past dynamo's own limit of 8, a new shape would run uncompiled in silence
 
 
 def _reset_compiler() -> None:
@@ -22,7 +22,7 @@ def _reset_compiler() -> None:
 
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    torch._dynamo.config.cache_size_limit = _MOST_GRAPHS
+    torch._dynamo.config.cache_size_limit = MOST_GRAPHS
 
 
 def compile_forward(module: Any, backend: str) -> None:
