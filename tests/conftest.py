@@ -28,6 +28,7 @@ def cache(tmp_path_factory):
         patch.setenv("CONFORMANCE_CACHE", str(folder))
         patch.setenv("HF_MODULES_CACHE", str(folder / "modules"))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("CONFORMANCE_CORES", "2")  # so that runs go the same way on any machine
         for name in ("PYTEST_ADDOPTS", "FORCE_COLOR", "PY_COLORS"):
             if name in os.environ:
                 patch.delenv(name)

@@ -33,8 +33,10 @@ def read_named(matrix: str) -> "Matrix":
     """Read a matrix for a command that does not know the lab's own checks."""
     from conformance.matrix.layers import MatrixError
     from conformance.matrix.read import read_matrix
+    from conformance.supervisor.cores import cores_setting
 
     try:
+        cores_setting(os.environ)
         return read_matrix(matrix, Path.cwd(), os.environ, own_checks=None)
     except MatrixError as error:
         raise UsageError(str(error)) from None

@@ -25,6 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="take today's software as the trusted answer of `software`, and say what changed",
     )
+    parser.add_argument(
+        "-n",
+        dest="processes",
+        metavar="N",
+        type=_count,
+        help="work on N models at once (default: as many as the cores and the memory allow)",
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -32,7 +39,15 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError("--accept needs the MATRIX whose answers are to be trusted.")
     if options.list:
         return _list()
-    return _fill(options.matrix, options.accept) if options.prune is None else _prune(options.prune)
+    if options.prune is not None:
+        return _prune(options.prune)
+    return _fill(options.matrix, options.accept, options.processes)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of models; give one like 4.")
+    return int(text)
 
 
 def _days(text: str) -> float:
@@ -90,13 +105,13 @@ def _size(size: int) -> str:
     return f"{size / factor:,.1f} {unit}"
 
 
-def _fill(name: str, accept: bool) -> int:
+def _fill(name: str, accept: bool, processes: int | None) -> int:
     from conformance.references.filling import fill
 
     matrix = read_named(name)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return 0 if fill(matrix, lambda line: print(line, flush=True), accept) else 1
+        return 0 if fill(matrix, lambda line: print(line, flush=True), accept, processes) else 1
     except KeyboardInterrupt:
         print("Interrupted; what was computed is in the store.")
         return 2

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from conformance.catalogue import CHECKS, Cost
 from conformance.doctor.models import ModelSurvey, SizedModel
 from conformance.matrix.cells import CellPlan
+from conformance.references.division import Job, has_local_references, useful_processes
 from conformance.references.memory_budget import INTERPRETER_BYTES, MemoryNeed
 from conformance.references.questions import CONTINUATIONS, STEPS
 from conformance.references.store import cache_folder
@@ -89,11 +90,15 @@ class Estimates:
         by_model: dict[str, list[CellPlan]] = {}
         for cell in self._cells:
             by_model.setdefault(cell.id.model, []).append(cell)
-        seconds = sum(
+        # A real model is timed with all cores, so only miniatures gain from running side by side.
+        small = [cells for name, cells in by_model.items() if name not in self._known]
+        jobs = [Job(cells[0], len(cells) * len(self._checks)) for cells in small]
+        at_once = useful_processes([job for job in jobs if has_local_references(job.cell)])
+        dtypes = sum(len({cell.id.dtype for cell in cells}) for cells in small)
+        seconds = _SECONDS_OF_A_MINIATURE * dtypes / at_once + sum(
             self._seconds(self._known[name], cells)
-            if name in self._known
-            else _SECONDS_OF_A_MINIATURE * len({cell.id.dtype for cell in cells})
             for name, cells in by_model.items()
+            if name in self._known
         )
         return (
             f"  time     about {in_words(seconds)} for the references if none is stored, plus "

@@ -10,7 +10,7 @@ from conformance.execution.record.run_recorder import RunRecorder
 from conformance.history.archive import FoundRun
 from conformance.matrix.cells import CellPlan, Matrix
 from conformance.plugin.progress import Progress
-from conformance.plugin.running import new_reference_service, reference_kinds
+from conformance.plugin.running import is_watched, new_reference_service, reference_kinds
 from conformance.plugin.signals import interruptible
 from conformance.plugin.summary import print_summary
 from conformance.references.prefetcher import Prefetcher
@@ -47,19 +47,26 @@ class RecordingHooks:
         self._weak = WeakPasses(recorder.earlier.cases if recorder.earlier else ())
         self._prefetcher: Prefetcher | None = None
         self._run: Run | None = None
-        self.step, self.warn = progress.step, progress.warn
+        self.step, self.warn, self.warn_later = progress.step, progress.warn, progress.warn_later
+        self.say = progress.say
         self.rank_logs, self.card_time = recorder.add_rank_logs, recorder.add_card_time
         self.server_described, self.server_log = recorder.add_server, recorder.add_server_log
 
     def planned(self, cases: list[tuple[str, str, str | None]]) -> None:
-        self._plan = cases
+        if self._plan is None:  # processes that are started later have only a part of the run
+            self._plan = cases
+
+    def entered(self, cell: str, check: str) -> None:
+        self._progress.enter(self._matrix.cells[cell].id, check)
 
     def probed(self, target: str, report: ProbeReport) -> None:
         self._recorder.add_probe(target, report)
         if report.absent:
             self._absent.add(target)
         elif self._matrix.document.targets[target].kind != "cpu" and self._prefetcher is None:
-            self._prefetcher = Prefetcher(self._prefetching_service, self._cells_for_cards())
+            self._prefetcher = Prefetcher.of_cells(
+                self._prefetching_service, self._cells_for_cards(), is_watched(self._config)
+            )
 
     def card_is_sick(self, card: str, why: str) -> None:
         self._recorder.add_sick_card(card, one_line(self._matrix.scrubber.text(why)))
@@ -150,7 +157,7 @@ class RecordingHooks:
         return new_reference_service(self._config, progress, self._progress.warn_later, count)
 
     def _cells_for_cards(self) -> Iterator[tuple[CellPlan, list[str]]]:
-        """The cells to prefetch. Not those of CPU targets, whose cores it would take."""
+        """The cells to prefetch. A CPU cell does that itself, if it has cores to spare."""
         for name, kinds in reference_kinds(self._matrix, self._plan or []).items():
             cell = self._matrix.cells[name]
             if cell.target.kind != "cpu" and cell.id.target not in self._absent:

@@ -1,7 +1,6 @@
 """Read the matrix and the options, and register the parts of the plugin."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 
 from conformance import shipped
 from conformance.catalogue import CHECKS_FOLDER, MARKER
-from conformance.execution.record.events import RunEvents
 from conformance.execution.record.run_recorder import RunRecorder
 from conformance.execution.record.shared_state import SharedRunState
 from conformance.execution.record.unfinished import Wanted, left_to_run, red_cases
@@ -20,11 +18,13 @@ from conformance.matrix.read import read_matrix
 from conformance.matrix.schema import Variant
 from conformance.plugin.cases import CollectionHooks
 from conformance.plugin.exports import Exports
+from conformance.plugin.invocation import invocation_of
 from conformance.plugin.markers import MarkerSpelling
 from conformance.plugin.own_checks import own_checks
 from conformance.plugin.progress import Progress
 from conformance.plugin.recording import RecordingHooks
 from conformance.plugin.running import RunningHooks
+from conformance.plugin.side_by_side import SideBySide
 from conformance.plugin.xdist import (
     XdistController,
     XdistWorker,
@@ -32,6 +32,7 @@ from conformance.plugin.xdist import (
     is_xdist_worker,
 )
 from conformance.results.folder import RunFolderError
+from conformance.supervisor.cores import cores_setting
 
 
 def start(config: pytest.Config) -> None:
@@ -42,20 +43,20 @@ def start(config: pytest.Config) -> None:
     try:
         file = str(shipped.MATRICES / "default.toml") if named is None else named
         matrix = read_matrix(file, here, os.environ, own_names if own.are_all_known else None)
+        cores_setting(os.environ)
     except MatrixError as error:
         raise pytest.UsageError(str(error)) from None
     if named is not None:
         _collect_the_checks(config, sorted(own.files))
     required = _required_targets(matrix, config.getoption("conformance_require"))
     register = config.pluginmanager.register
-    running: Callable[[SharedRunState, RunEvents, Progress | None], RunningHooks]
     running = partial(RunningHooks, config, matrix, required)
 
     if is_xdist_worker(config):
         xdist_worker = XdistWorker(config)
         recorder, wanted = None, xdist_worker.wanted
         register(xdist_worker, "conformance-xdist-worker")
-        register(running(xdist_worker.shared, xdist_worker.events, None), "conformance-running")
+        register(running(xdist_worker.shared, xdist_worker.events), "conformance-running")
     else:
         progress = Progress(config, matrix.scrubber)
         try:
@@ -68,7 +69,9 @@ def start(config: pytest.Config) -> None:
         if is_xdist_controller(config):
             register(XdistController(config, recording, wanted), "conformance-xdist-controller")
         else:
-            register(running(SharedRunState(), recording, progress), "conformance-running")
+            shared = SharedRunState()
+            register(hooks := running(shared, recording), "conformance-running")
+            register(SideBySide(matrix, shared, hooks, recording), "conformance-side-by-side")
     register(CollectionHooks(config, matrix, wanted), "conformance-cases")
     register(Exports(config, matrix, recorder), "conformance-exports")
 
@@ -86,7 +89,8 @@ def _recorder(
     resume = config.getoption("conformance_resume")
     if resume and out is None:
         raise pytest.UsageError("--resume needs the run's folder: add --out DIR.")
-    recorder = RunRecorder(matrix, out, config.invocation_params.dir, resume, own_checks)
+    here, invocation = config.invocation_params.dir, invocation_of(config, matrix)
+    recorder = RunRecorder(matrix, out, here, resume, own_checks, invocation)
     config.add_cleanup(recorder.close)
     if recorder.warning:
         progress.warn_later(recorder.warning)

@@ -16,6 +16,10 @@ from conformance.execution.record.shared_state import SharedRunState
 from conformance.execution.record.unfinished import Wanted
 from conformance.plugin.cases import cell_name_of, check_of
 from conformance.plugin.recording import RecordingHooks
+from conformance.plugin.running import DIVISION
+from conformance.references.division import Division
+from conformance.references.host_shares import workers_start_with_one_thread
+from conformance.worker.protocol.records import to_plain
 
 
 def is_xdist_worker(config: pytest.Config) -> bool:
@@ -27,10 +31,50 @@ def is_xdist_controller(config: pytest.Config) -> bool:
     return bool(is_shared) and not config.option.collectonly
 
 
+def run_in_processes(
+    session: pytest.Session,
+    recording: RecordingHooks,
+    wanted: Wanted,
+    groups: dict[str, str],
+    division: Division,
+    known: SharedRunState,
+) -> None:
+    """Run some cases of a session that began without `-n`, as `-n` would have."""
+    from xdist.dsession import DSession
+
+    config, collected = session.config, session.testscollected
+    plugins = config.pluginmanager
+    config.option.tx = ["popen"] * division.processes
+    controller, processes = XdistController(config, recording, wanted, groups), DSession(config)
+    known.copy_to(controller.shared)
+    controller.shared.put(DIVISION, to_plain(division))
+    plugins.unregister(name="terminaldistreporter")  # it would write over the progress bar
+    processes.terminal = None
+    plugins.register(controller)
+    plugins.register(processes)
+    try:
+        with workers_start_with_one_thread():
+            processes.pytest_sessionstart(session)
+            processes.pytest_runtestloop()
+    finally:
+        controller.close_channels()
+        processes.pytest_sessionfinish()
+        plugins.unregister(processes)
+        plugins.unregister(controller)
+        config.option.tx, config.option.dist, session.testscollected = [], "no", collected
+
+
 class XdistController:
     """The hooks of xdist's controller: keep each cell on one worker, and receive events."""
 
-    def __init__(self, config: pytest.Config, recording: RecordingHooks, wanted: Wanted) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        recording: RecordingHooks,
+        wanted: Wanted,
+        groups: dict[str, str] | None = None,
+    ) -> None:
+        """`groups` is given for a part of a run, and names the cells that stay with others."""
         if any(spec.rpartition("*")[2] != "popen" for spec in config.option.tx):
             raise pytest.UsageError(
                 "--tx is not supported: use -n, and reach other hosts with a target's `launcher`."
@@ -40,14 +84,16 @@ class XdistController:
         self._recording = recording
         self._wanted = wanted
         self._channels: list[Any] = []
-        self._shared = tempfile.mkdtemp(prefix="conformance-shared-")
-        config.add_cleanup(lambda: shutil.rmtree(self._shared, ignore_errors=True))
+        self._groups = groups
+        self._folder = tempfile.mkdtemp(prefix="conformance-shared-")
+        self.shared = SharedRunState(Path(self._folder))
+        config.add_cleanup(lambda: shutil.rmtree(self._folder, ignore_errors=True))
 
     def pytest_configure_node(self, node: Any) -> None:
         channel = node.gateway.newchannel()
         channel.setcallback(partial(deliver, self._recording))
         self._channels.append(channel)
-        node.workerinput["conformance"] = (channel, self._shared, self._wanted)
+        node.workerinput["conformance"] = (channel, self._folder, self._wanted, self._groups)
 
     def pytest_xdist_node_collection_finished(self) -> None:
         self._recording.begin()
@@ -57,9 +103,13 @@ class XdistController:
         try:
             return (yield)
         finally:
-            for channel in self._channels:
-                with contextlib.suppress(OSError):
-                    channel.close()
+            self.close_channels()
+
+    def close_channels(self) -> None:
+        """A worker that still runs then exits."""
+        for channel in self._channels:
+            with contextlib.suppress(OSError):
+                channel.close()
 
 
 class XdistWorker:
@@ -68,7 +118,7 @@ class XdistWorker:
     def __init__(self, config: Any) -> None:
         if "conformance" not in config.workerinput:
             raise pytest.UsageError("With -n, name the matrix: add --conformance-matrix=default.")
-        channel, self._folder, wanted = config.workerinput["conformance"]
+        channel, self._folder, wanted, self._groups = config.workerinput["conformance"]
         self.wanted: Wanted = wanted
         self.shared = SharedRunState(Path(self._folder))
         self.events = cast(RunEvents, EventForwarder(channel.send))
@@ -79,9 +129,11 @@ class XdistWorker:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        for item in items:
-            if check_of(item):
-                item.add_marker(pytest.mark.xdist_group(cell_name_of(item)))
+        if self._groups is not None:  # the controller runs the other tests itself
+            items[:] = filter(check_of, items)
+        for item in filter(check_of, items):
+            name = cell_name_of(item)
+            item.add_marker(pytest.mark.xdist_group((self._groups or {}).get(name, name)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:

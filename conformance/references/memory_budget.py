@@ -73,7 +73,8 @@ def reserving_memory(
     need = MemoryNeed.of(memory.size, cell)
     with contextlib.ExitStack() as stack:
         # Streamed models take the lock too, or they would evict each other from the page cache.
-        if need.whole > _LARGE * memory.total:
+        # A cell that shares the host has its memory already, as part of its share.
+        if need.whole > _LARGE * memory.total and not cell.shares_host:
             host = cpu_workers.worker(environment).host
             stack.enter_context(
                 holding(host_lock(f"memory-{host}"), lambda: cpu_workers.progress(task))

@@ -7,6 +7,7 @@ from pathlib import Path
 from conformance.matrix.cells import CellPlan
 from conformance.matrix.read import PATH_VARIABLES, absolute_entries
 from conformance.matrix.schema import Target
+from conformance.supervisor.cores import THREADS, cores_setting, threads_setting
 from conformance.supervisor.launching import FALLBACK_SWITCHES, Environment
 
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
@@ -26,6 +27,8 @@ def _inherited(launcher: list[str] | None) -> dict[str, str]:
     if launcher:
         return dict(_QUIET)
     variables = {**_QUIET, **os.environ}
+    if (cores := cores_setting(variables)) and not threads_setting(variables):
+        variables[THREADS] = str(cores)
     for name in PATH_VARIABLES:
         if name in variables:
             variables[name] = absolute_entries(variables[name], Path.cwd())

@@ -14,6 +14,8 @@ class RunEvents(Protocol):
     def planned(self, cases: list[tuple[str, str, str | None]]) -> None:
         """The cell, the check and the kind of reference of each selected case."""
 
+    def entered(self, cell: str, check: str) -> None: ...
+
     def probed(self, target: str, report: ProbeReport) -> None: ...
 
     def card_is_sick(self, card: str, why: str) -> None: ...
@@ -31,6 +33,9 @@ class RunEvents(Protocol):
     def step(self, text: str) -> None: ...
 
     def warn(self, text: str) -> None: ...
+
+    def warn_later(self, text: str) -> None:
+        """For a background thread, which must not write to the terminal."""
 
 
 class EventForwarder:
