@@ -28,6 +28,7 @@ from conformance.worker.protocol.verdicts import Evidence
 # A low temperature where top-p makes the cut, and a high one where top-k does.
 SAMPLERS = (Sampler(0.6, 20, 0.8), Sampler(1.5, 8, 1.0))
 ROWS, STEPS = 32, 32
+MODEL_STEPS = 4  # the sampler is what is judged, so later steps may reuse the scores of these
 VOCABULARY = 151_936  # Qwen's. Some samplers go wrong more often with a larger vocabulary.
 
 # For an engine: each with its number of replies. Most have a cut, as only that shows a stray token.
@@ -56,11 +57,11 @@ def test_sample(conformance_cell: Cell) -> None:
         _on_an_engine(cell)
         return
 
-    def draw(sampler: Sampler, rows: int, steps: int) -> Draws:
-        return cell.ask(Sample(text, rows, steps, seed=1, sampler=sampler))
+    def draw(sampler: Sampler, rows: int, steps: int, model_steps: int | None = None) -> Draws:
+        return cell.ask(Sample(text, rows, steps, 1, sampler, model_steps))
 
     for sampler in SAMPLERS:
-        draws = draw(sampler, ROWS, STEPS)
+        draws = draw(sampler, ROWS, STEPS, MODEL_STEPS)
         cell.judge(judge_draws(draws, sampler, ROWS * STEPS), evidence=Evidence.TOKENS)
     cell.judge(judge_seed(draw(SAMPLERS[1], 8, 6), draw(SAMPLERS[1], 8, 6)))
     tokens = len(SAMPLERS) * ROWS * STEPS

@@ -6,6 +6,8 @@ in advance, while the device still ranks the beams, reorders its cache and adds 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from ..model.generation import FORBIDDEN, call_generate, ignoring_eos, observed
@@ -17,8 +19,18 @@ from ..protocol.channel import Countdown
 from ..protocol.decoding import ForcedPath
 from ..protocol.handlers import handles_with_model
 from ..protocol.truth import TruePath
+from ..reference.proposals import Decoded
 from ..reference.shared_passes import for_each, room_for
-from ..reference.truth import Prompt, encode, last_scores, true_path, why_no_plain_text
+from ..reference.shared_text import may_take_branches
+from ..reference.text_tree import TextTree
+from ..reference.truth import (
+    Prompt,
+    confirmed_path,
+    encode,
+    last_scores,
+    true_path,
+    why_no_plain_text,
+)
 
 Prefix = tuple[int, ...]
 
@@ -33,38 +45,76 @@ def true_beams(
     # Equal lengths avoid padding, which the `batch` check covers.
     length = min(prompt_length, *map(len, encoded.values()))
 
-    def search(own: LoadedModel, name: str) -> tuple[list[TruePath], list[list[int]]]:
+    starts = {name: Prompt(ids[:length]) for name, ids in encoded.items()}
+
+    def alone(own: LoadedModel, name: str) -> _Search:
         with room_for(own, beams * (length + steps)):
-            return _search(own, name, Prompt(encoded[name][:length]), beams, steps)
+            return _search_alone(own, _Search(name, starts[name], beams), steps)
 
-    found = for_each(loaded, search, encoded)
-    return BeamTrees([p for paths, _ in found for p in paths], trees=[tree for _, tree in found])
+    found = _search_together(loaded, [_Search(*each, beams) for each in starts.items()], steps)
+    found = found or for_each(loaded, alone, starts)
+    return BeamTrees([p for each in found for p in each.paths], trees=[each.tree for each in found])
 
 
-def _search(
-    loaded: LoadedModel, name: str, prompt: Prompt, beams: int, steps: int
-) -> tuple[list[TruePath], list[list[int]]]:
+class _Search:
     """The beams of one prompt, and the hypotheses that were kept on the way."""
-    countdown = Countdown(f"beams of prompt '{name}'", steps + beams)
-    alive: dict[Prefix, float] = {(): 0.0}
-    scores_after: dict[Prefix, torch.Tensor] = {}
-    paths, tree = [], []
-    for _ in range(steps):
-        prefixes = list(alive)
-        scores = last_scores(loaded, prompt, list(map(list, prefixes)), 1)[:, 0]
-        scores_after.update(zip(prefixes, scores))
-        totals = scores.log_softmax(1) + torch.tensor(list(alive.values()))[:, None]
-        best = totals.flatten().topk(beams)
-        alive = {}
+
+    def __init__(self, name: str, prompt: Prompt, beams: int) -> None:
+        self.name, self.prompt, self._beams = name, prompt, beams
+        self.alive: dict[Prefix, float] = {(): 0.0}
+        self.tree: list[list[int]] = []
+        self.paths: list[TruePath] = []
+        self._scores_after: dict[Prefix, torch.Tensor] = {}
+
+    def advance(self, scores: torch.Tensor) -> None:
+        """`scores` has a row for each hypothesis that is alive."""
+        prefixes = list(self.alive)
+        self._scores_after.update(zip(prefixes, scores))
+        totals = scores.log_softmax(1) + torch.tensor(list(self.alive.values()))[:, None]
+        best = totals.flatten().topk(self._beams)
+        self.alive = {}
         for total, index in zip(best.values.tolist(), best.indices.tolist()):
             row, token = divmod(index, scores.shape[1])
-            alive[(*prefixes[row], token)] = total
-        tree += [list(prefix) for prefix in alive]
+            self.alive[(*prefixes[row], token)] = total
+        self.tree += [list(prefix) for prefix in self.alive]
+
+    def results(self) -> Iterator[tuple[str, Decoded]]:
+        for rank, beam in enumerate(self.alive, 1):
+            stepwise = [self._scores_after[beam[:step]] for step in range(len(beam))]
+            yield f"beam {rank} of '{self.name}'", Decoded(list(beam), stepwise)
+
+
+def _search_alone(loaded: LoadedModel, search: _Search, steps: int) -> _Search:
+    countdown = Countdown(f"beams of prompt '{search.name}'", steps)
+    for _ in range(steps):
+        search.advance(last_scores(loaded, search.prompt, list(map(list, search.alive)), 1)[:, 0])
         countdown.advance()
-    for rank, beam in enumerate(alive, 1):
-        stepwise = [scores_after[beam[:step]] for step in range(steps)]
-        paths.append(true_path(loaded, f"beam {rank} of '{name}'", prompt, list(beam), stepwise))
-    return paths, tree
+    search.paths = [
+        true_path(loaded, name, search.prompt, *beam) for name, beam in search.results()
+    ]
+    return search
+
+
+def _search_together(loaded: LoadedModel, searches: list[_Search], steps: int) -> list[_Search]:
+    """With one pass a step for all hypotheses. Empty unless a plain pass confirms every beam."""
+    if not may_take_branches(loaded):
+        return []
+    countdown = Countdown("beams", steps)
+    for _ in range(steps):
+        texts = [[*each.prompt.ids, *prefix] for each in searches for prefix in each.alive]
+        try:
+            scores = torch.cat(TextTree((text, [0]) for text in texts).scores(loaded))
+        except Exception:  # the model takes no such mask
+            return []
+        for search, rows in zip(searches, scores.split([len(each.alive) for each in searches])):
+            search.advance(rows)
+        countdown.advance()
+    for search in searches:
+        for name, beam in search.results():
+            if not (path := confirmed_path(loaded, name, search.prompt, beam)):
+                return []
+            search.paths.append(path)
+    return searches
 
 
 class _TreeKeeper:

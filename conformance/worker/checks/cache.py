@@ -22,12 +22,12 @@ from ..model.generation import (
 )
 from ..model.kinds import takes
 from ..model.loaded import LoadedModel
-from ..model.traces import on_host, top_tokens
+from ..model.traces import agree, on_host, top_tokens
 from ..protocol.decoding import ForcedPath, Observed
 from ..protocol.frames import Inapplicable
 from ..protocol.handlers import handles_with_model
 from ..protocol.pieces import NOT_IMPLEMENTED, CacheReuse, ForceInPieces, TryPieces
-from ..reference.truth import Prompt, agree, in_one_pass
+from ..reference.truth import Prompt, in_one_pass
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and by model
 _FIRST_REPLY = 4

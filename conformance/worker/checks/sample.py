@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -23,6 +25,53 @@ from ..runtime.torch_dtypes import DTYPES, name_of
 
 _DISTINCT_ROWS = 4  # of made-up scores: sorting a row costs five times as much as drawing from it
 _SCORE_SPREAD = 2.0
+
+
+class _ScoreReuser:
+    """Lets the model run for a few steps, and then gives the sampler variations of their scores.
+
+    `generate()` still runs every step, with its own cuts and draws. Each row is scaled and shifted
+    along the vocabulary anew, so that no two steps have the same values or the same best tokens.
+    """
+
+    def __init__(self, recorder: _TopRecorder, model_steps: int) -> None:
+        self._recorder, self._model_steps = recorder, model_steps
+        self._real: list[torch.Tensor] = []
+        self._output: Any = None
+        self._chance = np.random.default_rng(0)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if len(self._real) < self._model_steps:
+            self._real.append(on_host(scores))
+            return self._recorder(input_ids, scores)
+        rows, vocabulary = scores.shape
+        real = self._real[self._chance.integers(1, self._model_steps)]  # the first has equal rows
+        factors = torch.from_numpy(2 ** self._chance.uniform(-1, 1, (rows, 1))).float()
+        varied = real.roll(int(self._chance.integers(vocabulary)), 1).mul_(factors)
+        return self._recorder(input_ids, varied.to(scores.dtype).to(scores.device))
+
+    @contextlib.contextmanager
+    def sparing(self, model: Any) -> Iterator[None]:
+        forward = model.forward
+
+        @functools.wraps(forward)
+        def spared(*args: Any, **kwargs: Any) -> Any:
+            if len(self._real) < self._model_steps:
+                self._output = forward(*args, **kwargs)
+            return self._output
+
+        with mock.patch.object(model, "forward", spared):
+            yield
+
+
+def _can_spare_the_model(loaded: LoadedModel) -> bool:
+    """Not where a graph, or a loop of the stack's own, may join the model and the sampler."""
+    model = loaded.model
+    loops = [getattr(model, name, None) for name in ("generate", "sample", "_sample")]
+    return loaded.stack.shows_layers and all(
+        str(getattr(loop, "__module__", "")).startswith("transformers.")
+        for loop in filter(None, loops)
+    )
 
 
 class _TopRecorder:
@@ -46,7 +95,13 @@ class _TopRecorder:
 
 @handles_with_model(Sample)
 def sample(
-    loaded: LoadedModel, text: str, rows: int, steps: int, seed: int, sampler: Sampler
+    loaded: LoadedModel,
+    text: str,
+    rows: int,
+    steps: int,
+    seed: int,
+    sampler: Sampler,
+    model_steps: int | None = None,
 ) -> Draws:
     if why := why_no_plain_text(loaded):
         raise Inapplicable(why)
@@ -59,9 +114,15 @@ def sample(
         return multinomial(chances, *args, **kwargs)
 
     loaded.stack.backend.seed(seed)
-    with ignoring_eos(loaded), mock.patch.object(torch, "multinomial", noting):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(ignoring_eos(loaded))
+        patches.enter_context(mock.patch.object(torch, "multinomial", noting))
+        watcher: Any = recorder
+        if model_steps and _can_spare_the_model(loaded):
+            watcher = _ScoreReuser(recorder, model_steps)
+            patches.enter_context(watcher.sparing(loaded.model))
         output = call_generate(
-            loaded, [prompt] * rows, recorder, do_sample=True, max_new_tokens=steps, **vars(sampler)
+            loaded, [prompt] * rows, watcher, do_sample=True, max_new_tokens=steps, **vars(sampler)
         )
     return Draws(
         tokens=output[:, len(prompt) :].numpy(),

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..protocol.decoding import Trace
+from ..protocol.dtypes import fp32_floor
 
 WATCHED_TOKENS = 64
 
@@ -20,6 +21,17 @@ def on_host(scores: torch.Tensor) -> torch.Tensor:
 def top_tokens(scores: torch.Tensor) -> np.ndarray:
     """The ids of each step's highest scores, best first."""
     return scores.topk(min(WATCHED_TOKENS, scores.shape[-1] - 1)).indices.numpy()
+
+
+def agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
+    """Whether two fp32 computations differ by no more than the oracle's floor at any step."""
+    if scores.shape != others.shape:
+        return False
+    watched = torch.tensor(top_tokens(scores))
+    top = scores.gather(1, watched)
+    difference = (top - others.gather(1, watched)).std(1)
+    floors = map(fp32_floor, top.std(1).tolist(), top.abs().mean(1).tolist())
+    return bool((difference <= torch.tensor(list(floors))).all())
 
 
 def summarise(steps: Any, watched: np.ndarray) -> Trace:

@@ -44,6 +44,7 @@ class Sample(ModelRequest[Draws]):
     steps: int
     seed: int
     sampler: Sampler
+    model_steps: Optional[int] = None  # after these, the scores may be made from earlier ones
 
 
 class SampleWide(ModelRequest[Draws]):

@@ -24,6 +24,7 @@ class TruePath(Record):
     cache_agrees: bool = True  # whether stock transformers' cached decoding gave the truth
     medium: Optional[Medium] = None
     is_given: Optional[bool] = None  # the tokens are an engine's, and not the reference's
+    shares_a_pass: Optional[bool] = None  # one pass gives the truth of all paths with this mark
 
 
 class Truth(Record):

@@ -50,19 +50,21 @@ def _attention(call: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
     """Like a fused kernel, it keeps the scores in fp32 and rounds the weights of the values."""
     dtype, mask = call["query"].dtype, call["attn_mask"]
     query, key, value = (each.float() for each in heads_of(call))
+    query, later = query * scale_of(call), torch.full([_QUERIES_AT_ONCE] * 2, -torch.inf).triu(1)
     results, log_sums = [], []
     for start in range(0, query.shape[-2], _QUERIES_AT_ONCE):
         rows = slice(start, start + _QUERIES_AT_ONCE)
         seen = slice(rows.stop if call["is_causal"] else None)
-        scores = (query[..., rows, :] @ key[..., seen, :].mT).mul_(scale_of(call))
+        scores = query[..., rows, :] @ key[..., seen, :].mT
         if mask is not None:
             scores += mask.expand(*query.shape[:-1], key.shape[-2])[..., rows, seen]
         if call["is_causal"]:
-            later = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(start + 1)
-            scores.masked_fill_(later, -torch.inf)
+            diagonal = scores[..., start:]
+            diagonal += later[: diagonal.shape[-2], : diagonal.shape[-1]]
         top = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
         weights = scores.sub_(top).exp_()
         total = weights.sum(-1, keepdim=True).clamp(min=1)  # below 1 only if a row sees no key
-        results.append((weights.to(dtype).float() @ value[..., seen, :] / total).to(dtype))
+        weights.copy_(weights.to(dtype))
+        results.append((weights @ value[..., seen, :] / total).to(dtype))
         log_sums.append((top + total.log())[..., 0])
     return torch.cat(results, -2), torch.cat(log_sums, -1)

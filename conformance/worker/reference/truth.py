@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-import traceback
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..model.generation import Recorder, call_generate, generate, ignoring_eos
+from ..model.generation import generate, ignoring_eos
 from ..model.kinds import takes
 from ..model.limits import max_positions, rope_switch
 from ..model.loaded import LoadedModel
-from ..model.routing import recording_routing, smallest_margins
+from ..model.routing import recording_routing, routes, smallest_margins
 from ..model.tokenizing import text_after
-from ..model.traces import on_host, summarise, top_tokens
+from ..model.traces import agree, on_host, summarise, top_tokens
 from ..protocol.channel import Countdown, progress
-from ..protocol.decoding import Complete, Trace
-from ..protocol.dtypes import fp32_floor
+from ..protocol.decoding import Complete, RouterChoices, Trace
 from ..protocol.frames import Refusal
 from ..protocol.handlers import handles_with_model
 from ..protocol.media import Medium
@@ -34,8 +34,11 @@ from ..protocol.truth import (
 )
 from ..protocol.verdicts import Blame, Cause
 from .approximations import approximating
+from .proposals import Decoded, propose, propose_in_batches
 from .quantisation.simulate_quantisation import rounding_activations
 from .shared_passes import for_each, require_room, room_for
+from .shared_text import along_the_longest, as_a_tree, is_a_small_tree, may_share_batches
+from .text_tree import TextTree
 
 
 class Prompt(NamedTuple):
@@ -97,23 +100,13 @@ def _prefix_by_prefix(
 ) -> tuple[list[int], torch.Tensor]:
     """Follows `tokens`, and past their end the best token, for `steps` steps."""
     tokens, scores = list(tokens), []
+    countdown = Countdown("one pass for each prefix", steps)
     for step in range(steps):
-        progress(f"one pass for each prefix, {step + 1} of {steps}")
         scores.append(last_scores(loaded, prompt, [tokens[:step]], 1)[0, 0])
         if step == len(tokens):
             tokens.append(int(scores[-1].argmax()))
+        countdown.advance()
     return tokens, torch.stack(scores)
-
-
-def agree(scores: torch.Tensor, others: torch.Tensor) -> bool:
-    """Whether two fp32 computations differ by no more than the oracle's floor at any step."""
-    if scores.shape != others.shape:
-        return False
-    watched = torch.tensor(top_tokens(scores))
-    top = scores.gather(1, watched)
-    difference = (top - others.gather(1, watched)).std(1)
-    floors = map(fp32_floor, top.std(1).tolist(), top.abs().mean(1).tolist())
-    return bool((difference <= torch.tensor(list(floors))).all())
 
 
 def finite_trace(scores: torch.Tensor, watched: np.ndarray, name: str) -> Trace:
@@ -142,20 +135,38 @@ def true_path(
     same at every length or its cache is at fault, and one pass for each prefix settles it. With
     `greedy_steps`, that also chooses the tokens anew.
     """
+    if path := confirmed_path(loaded, name, prompt, Decoded(tokens, stepwise)):
+        return path
+    steps = greedy_steps or len(tokens)
+    chosen, scores = _prefix_by_prefix(loaded, prompt, [] if greedy_steps else tokens, steps)
     routing = None
-    is_one_pass = cache_agrees = False
-    if tokens:
-        with recording_routing(loaded, len(prompt.ids) + len(tokens) - 1) as routing:
-            scores = in_one_pass(loaded, prompt, tokens)
-        decoded = torch.stack(stepwise)
-        is_one_pass = cache_agrees = agree(scores, decoded)
-    if not is_one_pass:
-        steps = greedy_steps or len(tokens)
-        chosen, scores = _prefix_by_prefix(loaded, prompt, [] if greedy_steps else tokens, steps)
-        cache_agrees = chosen == tokens and agree(scores, decoded)
-        tokens = chosen
+    if routes(loaded.text_config.to_dict()):
         with recording_routing(loaded, len(prompt.ids) + steps - 1) as routing:
-            in_one_pass(loaded, prompt, tokens)
+            in_one_pass(loaded, prompt, chosen)
+    cache_agrees = chosen == tokens and agree(scores, torch.stack(stepwise))
+    path = _path(name, prompt, chosen, scores, routing)
+    return replace(path, in_one_pass=False, cache_agrees=cache_agrees)
+
+
+def confirmed_path(
+    loaded: LoadedModel, name: str, prompt: Prompt, decoded: Decoded
+) -> TruePath | None:
+    """The truth from one pass, if that pass gives the decoder's scores."""
+    if not (tokens := decoded.tokens):
+        return None
+    with recording_routing(loaded, len(prompt.ids) + len(tokens) - 1) as routing:
+        scores = in_one_pass(loaded, prompt, tokens)
+    is_confirmed = agree(scores, torch.stack(decoded.scores))
+    return _path(name, prompt, tokens, scores, routing) if is_confirmed else None
+
+
+def _path(
+    name: str,
+    prompt: Prompt,
+    tokens: list[int],
+    scores: torch.Tensor,
+    routing: list[RouterChoices] | None = None,
+) -> TruePath:
     watched = top_tokens(scores)
     return TruePath(
         name=name,
@@ -166,46 +177,68 @@ def true_path(
         trace=finite_trace(scores, watched, name),
         routing_margins=None if routing is None else smallest_margins(routing, len(tokens)),
         routing=routing,
-        in_one_pass=is_one_pass,
-        cache_agrees=cache_agrees,
     )
 
 
-class _Proposer(Recorder):
-    """Records the steps of cached decoding, and tells how far it has come."""
-
-    def __init__(self, name: str, steps: int) -> None:
-        super().__init__()
-        self._name, self._total = name, steps
-
-    def steer(self, step: int, scores: torch.Tensor) -> torch.Tensor:
-        if not step:  # the prefill says little of the time that a step takes
-            self._countdown = Countdown(self._name, self._total)
-        else:
-            self._countdown.advance()
-        return scores
-
-
 def greedy_path(loaded: LoadedModel, name: str, prompt: Prompt, steps: int) -> TruePath:
-    ids, medium = prompt
-    with room_for(loaded, len(ids) + steps):
-        progress(name)
-        recorder = _Proposer(name, steps)
-        try:
-            with ignoring_eos(loaded):
-                output = call_generate(loaded, [ids], recorder, [medium], max_new_tokens=steps)
-            tokens = output[0, len(ids) :].tolist()
-        except Exception:  # cached decoding only proposes the tokens: the truth stands without it
-            traceback.print_exc()
-            tokens = []
-        if not len(tokens) == len(recorder.steps) == steps:
-            tokens = []
-        return true_path(loaded, name, prompt, tokens, recorder.row(0), greedy_steps=steps)
+    with room_for(loaded, len(prompt.ids) + steps):
+        (proposed,) = propose(loaded, name, [prompt.ids], steps, prompt.medium)
+        return true_path(loaded, name, prompt, *proposed, greedy_steps=steps)
 
 
 def greedy_paths(loaded: LoadedModel, prompts: dict[str, Prompt], steps: int) -> list[TruePath]:
     require_room(loaded, max((len(each.ids) for each in prompts.values()), default=0) + steps)
-    return for_each(loaded, lambda own, name: greedy_path(own, name, prompts[name], steps), prompts)
+    found: dict[str, TruePath] = {}
+    if (
+        len(prompts) > 1
+        and may_share_batches(loaded)
+        and not any(p.medium for p in prompts.values())
+    ):
+        found = _with_shared_work(loaded, {name: each.ids for name, each in prompts.items()}, steps)
+    rest = [name for name in prompts if name not in found]
+    alone = for_each(loaded, lambda own, name: greedy_path(own, name, prompts[name], steps), rest)
+    found.update(zip(rest, alone))
+    return [found[name] for name in prompts]
+
+
+def _with_shared_work(
+    loaded: LoadedModel, prompts: dict[str, list[int]], steps: int
+) -> dict[str, TruePath]:
+    """The paths for which shared batches and passes are seen to be right.
+
+    The longest is decoded alone, and gets a plain pass. Unless those agree, nothing is shared.
+    """
+
+    def of_one_pass(shared: dict[str, Decoded]) -> dict[str, TruePath]:
+        return {
+            name: replace(
+                _path(name, Prompt(prompts[name]), tokens, torch.stack(scores)),
+                shares_a_pass=len(shared) > 1 or None,
+            )
+            for name, (tokens, scores) in shared.items()
+        }
+
+    longest = max(prompts, key=lambda name: len(prompts[name]))
+    (first,) = propose(loaded, longest, [prompts[longest]], steps)
+    is_tree = is_a_small_tree(loaded, prompts, steps)
+    found: dict[str, TruePath] = {}
+    if not is_tree:
+        found = of_one_pass(along_the_longest(loaded, prompts, longest, first))
+    if not found:
+        found = {longest: true_path(loaded, longest, Prompt(prompts[longest]), *first, steps)}
+    if not found[longest].in_one_pass:
+        return found
+
+    rest = {name: ids for name, ids in prompts.items() if name not in found}
+    proposed: Iterable[tuple[str, Decoded]] = propose_in_batches(loaded, rest, steps)
+    if is_tree:
+        proposed = list(proposed)
+        if shared := as_a_tree(loaded, prompts, {longest: first, **dict(proposed)}):
+            return of_one_pass(shared)
+    for name, decoded in proposed:
+        if path := confirmed_path(loaded, name, Prompt(prompts[name]), decoded):
+            found[name] = path
+    return found
 
 
 @handles_with_model(TrueContinuations)
@@ -243,8 +276,20 @@ def try_out(loaded: LoadedModel) -> Sequence:
 
 @handles_with_model(Control)
 def control(loaded: LoadedModel, paths: list[TruePath], kv_cache: str | None = None) -> list[Trace]:
+    sharing = [path for path in paths if path.shares_a_pass]
+    others = [path for path in paths if not path.shares_a_pass]
     with rounding_activations(loaded, kv_cache):
-        return for_each(loaded, _control_along, paths)
+        shared = iter(_shared_control(loaded, sharing) if sharing else ())
+        alone = iter(for_each(loaded, _control_along, others))
+    return [next(shared if path.shares_a_pass else alone) for path in paths]
+
+
+def _shared_control(loaded: LoadedModel, paths: list[TruePath]) -> list[Trace]:
+    tree = TextTree((path.prompt, path.tokens) for path in paths)
+    with room_for(loaded, len(tree)), approximating(loaded):
+        progress(f"{len(paths)} prompts in one pass")
+        scores = tree.scores(loaded)
+    return [summarise(rows, path.watched) for rows, path in zip(scores, paths)]
 
 
 def _control_along(loaded: LoadedModel, path: TruePath) -> Trace:
