@@ -20,6 +20,8 @@ def test_placement(conformance_cell: Cell) -> None:
     cell.judge(judge_fallbacks(on_the_cpu, cell.plan.target.accepted_fallbacks), stage=Stage.LOAD)
     if not placement.judged:
         cell.does_not_apply("the stack shows no weights or layers, and reports no fallback")
+    if apart := cell.seen_placement.set_apart:
+        cell.leaves_gap(apart)
     summary = f"It runs on {cell.plan.target.device}, in {cell.references.scheme or cell.id.dtype}."
     if on_the_cpu:
         summary += f" As the target accepts, these ran on the CPU: {', '.join(on_the_cpu)}."

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.catalogue import Reproduction
+from conformance.catalogue import Feature, Reproduction
 from conformance.execution.cell.cell import Cell
 from conformance.oracle.forced import judge_drift, judge_forced
 from conformance.oracle.memory import judge_memory
@@ -20,6 +20,7 @@ GENERATIONS, STEPS = 150, 16
     reference="decode",
     by_default=False,
     not_on_engines="the engine does not show its memory",
+    needs=Feature.FRESH_PROCESS,  # or it would measure all else that the process does
     explain=Reproduction(calls=GENERATIONS),
 )
 def test_soak(conformance_cell: Cell) -> None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from conformance.catalogue import Feature
 from conformance.execution.cell.cell import Cell, no_reference
 from conformance.oracle.software import pooled_evidence
 from conformance.references.differences import disagreement, named
@@ -15,7 +16,9 @@ from conformance.supervisor.errors import WorkerError
 from conformance.worker.protocol.verdicts import Cause
 
 
-@pytest.mark.conformance_check("software", order=118, reference="software", judges_device=False)
+@pytest.mark.conformance_check(
+    "software", order=118, reference="software", judges_device=False, needs=Feature.FRESH_PROCESS
+)
 def test_software(conformance_cell: Cell) -> None:
     """The target's own Python, on a CPU in fp32, gives the answer of other, trusted code."""
     cell = conformance_cell

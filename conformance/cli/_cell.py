@@ -46,7 +46,11 @@ def cell_named(options: argparse.Namespace) -> tuple["Run", list["Case"]]:
 
 def matrix_of(run: "Run", cell: "CellId", moved: str | None) -> tuple["Matrix", "CellPlan"]:
     from conformance.execution.record.run_inputs import has_settings_of
+    from conformance.matrix.read import ONLY_THE_CALLER
+    from conformance.matrix.stacks import LIVE
 
+    if run.header.targets[cell.target].stack == LIVE:
+        raise UsageError(f"{cell}: {ONLY_THE_CALLER}")
     try:
         matrix = read_named(moved or run.header.matrix_file or run.header.matrix)
     except UsageError as error:

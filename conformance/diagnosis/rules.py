@@ -67,3 +67,9 @@ def advice_for(cause: str | None, is_engine: bool = False) -> str | None:
     table = _table()["advice"] | (_table()["advice_on_engines"] if is_engine else {})
     advice: str | None = table.get(cause)
     return advice
+
+
+def advice_on_live_models(topic: str | None) -> str | None:
+    """None where the usual advice holds for a model that was handed in."""
+    advice: str | None = _table()["advice_on_live_models"].get(topic)
+    return advice

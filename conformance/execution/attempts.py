@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from conformance.diagnosis.live import for_a_live_model
 from conformance.execution.cell.cell import Cell, CheckState
 from conformance.oracle.contract.exchanges import unsupported_in
 from conformance.oracle.evidence import steps_judged, why_partial, why_undecided
@@ -27,6 +28,8 @@ class TriedCheck:
 def outcome_of(cell: Cell, ask: Callable[[], None]) -> Outcome:
     """Run the check. Every pass is made here, so that each meets the oracle's evidence rule."""
     outcome = _without_remarks(cell, ask)
+    if cell.plan.target.declaration.is_live:
+        outcome = for_a_live_model(outcome, cell.loaded.live_weights)
     if outcome.verdict is Verdict.SKIP or not cell.state.remarks:
         return outcome
     sentences = [f"{outcome.message.removesuffix('.')}.", *cell.state.remarks]

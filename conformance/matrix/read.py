@@ -23,6 +23,11 @@ from conformance.worker.protocol.server_command import PLACEHOLDER
 
 # Workers start in a scratch folder, so these must not stay relative.
 PATH_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE")
+LIVE_VARIABLE = "CONFORMANCE_HAS_LIVE_MODEL"  # set in the process that `conformance.check` starts
+ONLY_THE_CALLER = (
+    "this run judged a model in the memory of the process that called conformance.check(). No "
+    "command can load that model again with its patches: repeat the call."
+)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PROBLEMS = {
     "missing": "is missing; add it.",
@@ -60,6 +65,9 @@ def read_matrix(
     except ValidationError as error:
         raise _explained(error, layers) from None
     document = with_variants(document, expanded, layers, context)
+    is_live = any(target.declaration.is_live for target in document.targets.values())
+    if is_live and LIVE_VARIABLE not in environment:
+        raise MatrixError(file, (), ONLY_THE_CALLER)
 
     return Matrix(
         file=file,

@@ -22,7 +22,7 @@ from conformance.supervisor.errors import (
     WorkerRefused,
 )
 from conformance.supervisor.launching import Environment as Environment
-from conformance.supervisor.logs import Transcript, of_all_ranks
+from conformance.supervisor.logs import LogTail, Transcript, of_all_ranks
 from conformance.worker.protocol.frames import (
     NO_NUMPY,
     Answer,
@@ -55,10 +55,20 @@ class Worker:
         self.deadline = math.inf  # past it, waiting stops the worker and raises TakesLong
         self.host = ""  # once it has started
         self.slurm: dict[str, str] = {}  # the variables that Slurm has set for it
-        self._quotings = launching.python_quotings(environment)
-        self._connection = GuardConnection(environment, self._quotings.pop(0))
         self._sender = file_transfer.FolderSender()
         self._has_replied = self._is_busy = False
+        self._connect()
+
+    def _connect(self) -> None:
+        self._quotings = launching.python_quotings(self.environment)
+        self._connection = GuardConnection(self.environment, self._quotings.pop(0))
+
+    @property
+    def _logs(self) -> list[LogTail]:
+        return self._connection.logs
+
+    def _send(self, message: Any) -> None:
+        self._connection.send(message)
 
     def __enter__(self) -> "Worker":
         return self
@@ -78,17 +88,17 @@ class Worker:
         return bool(self.environment.launcher) and "SLURM_STEP_ID" in slurm and is_new
 
     def rank_logs(self) -> list[str]:
-        return [str(tail) for tail in self._connection.logs]
+        return [str(tail) for tail in self._logs]
 
     def log(self, suspect: int | None = None) -> str:
         return of_all_ranks(self.rank_logs(), suspect)
 
     def transcribe(self, transcript: Transcript | None) -> None:
         """From now on, copy the first rank's log into this."""
-        self._connection.logs[0].transcript = transcript
+        self._logs[0].transcript = transcript
 
     def forget_log(self) -> None:
-        for tail in self._connection.logs:
+        for tail in self._logs:
             tail.clear()
 
     def resident_bytes(self) -> int:
@@ -112,10 +122,10 @@ class Worker:
         if self.environment.launcher and (files := getattr(request, "files", None)):
             sent = self._sender.send(files, lambda piece: self.ask(piece, timeout))
             arguments["files"] = to_plain(sent)
-        for tail in self._connection.logs:
+        for tail in self._logs:
             tail.written = 0
         self._is_busy = True
-        self._connection.send(vars(Call(request.operation, arguments, timeout)))
+        self._send(vars(Call(request.operation, arguments, timeout)))
         results: dict[int, Reply] = {}
         while len(results) < self.environment.ranks:
             _, rank, content = self._next_reply(timeout, results)
@@ -198,7 +208,7 @@ class Worker:
         while (event := self._poll()) is None:
             if self._connection.is_silent:
                 raise self._lost("fell silent")
-            for rank, tail in enumerate(self._connection.logs):
+            for rank, tail in enumerate(self._logs):
                 if tail.written > FLOOD_BYTES:
                     message = f"wrote over {FLOOD_BYTES >> 20} MiB of output and was stopped"
                     raise self._died(rank, message, Cause.FLOOD)

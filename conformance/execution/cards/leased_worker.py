@@ -15,6 +15,7 @@ from conformance.supervisor import environments
 from conformance.supervisor.client import Environment, Worker
 from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.supervisor.leases import Lease, Pool, lease
+from conformance.supervisor.live import LiveWorker
 from conformance.supervisor.warm_start import WorkerStarter
 from conformance.worker.protocol.cards import Canary
 from conformance.worker.protocol.hosts import UseThreads
@@ -160,7 +161,9 @@ class LeasedWorker:
         wanted = environment.adding(cards)
         if not (self.worker and self.worker.alive and self.worker.environment == wanted):
             self.stop()
-            if _may_fork(plan.target):
+            if plan.target.declaration.is_live:
+                self.worker = LiveWorker(wanted)
+            elif _may_fork(plan.target):
                 self.worker = self._starter.start(environment, plan.timeout, cards)
             else:
                 self.worker = Worker(wanted)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from conformance.diagnosis.rules import advice_on_live_models
 from conformance.execution.cell.cell import Cell
 from conformance.matrix.schema import Target
 from conformance.oracle.tolerance import (
@@ -88,7 +89,9 @@ def uses_tf32(cell: Cell) -> bool | None:
     return references.uses_tf32 or (False if is_on_a_cpu else references.uses_tf32)
 
 
-def _advice(target: Target) -> str:
+def _advice(target: Target) -> str | None:
+    if target.declaration.is_live:
+        return advice_on_live_models(Cause.APPROXIMATION)
     off = target.declaration.tf32_off or _TF32_OFF.get(target.kind, "see the stack's manual")
     return (
         f"To turn TF32 off, {off}. "

@@ -23,6 +23,7 @@ from conformance.worker.protocol.hosts import (
     RunScript,
     ScriptResult,
 )
+from conformance.worker.protocol.live import LiveWeights
 from conformance.worker.protocol.loading import Load, LoadReport
 from conformance.worker.protocol.placement import Compilations, TakeTiming
 from conformance.worker.protocol.quantisation import DigestMatrices, SaveMatrix
@@ -71,6 +72,10 @@ class LoadedCell:
     @property
     def parameters(self) -> int:
         return self._report.parameters
+
+    @property
+    def live_weights(self) -> LiveWeights | None:
+        return self._report.live
 
     @property
     def compilations(self) -> Compilations | None:
@@ -181,6 +186,8 @@ class LoadedCell:
 
         A fault that comes on the fifth call would otherwise vanish with the first four.
         """
+        if self._plan.target.declaration.is_live:  # there is no other worker to move to
+            return
         self._leased.stop()
         del self.requests[requests:]
         self._failed = {place: ended for place, ended in self._failed.items() if place < requests}

@@ -20,18 +20,18 @@ def depth(config: Settings) -> int:
     return _number(config, *LAYER_COUNTS)
 
 
-def _width(config: Settings) -> int:
+def width_of(config: Settings) -> int:
     return _number(config, "hidden_size", "n_embd", "d_model", "n_embed")
 
 
-def _vocabulary(config: Settings) -> int:
+def vocabulary_size(config: Settings) -> int:
     return _number(config, "padded_vocab_size", "vocab_size")
 
 
 def parameters_in_first(layers: int, config: Settings, parameters: int) -> int:
     """Estimate the parameters of the first blocks, assuming that all blocks are the same size."""
     matrices = 1 if config.get("tie_word_embeddings", True) else 2
-    outside = min(parameters, matrices * _vocabulary(config) * _width(config))
+    outside = min(parameters, matrices * vocabulary_size(config) * width_of(config))
     return outside + (parameters - outside) * min(layers, depth(config)) // max(1, depth(config))
 
 
@@ -42,7 +42,7 @@ def activation_bytes(
     keeps_all_logits: bool = False,
 ) -> int:
     """In fp32, for one sequence: a cache for all layers, and the temporaries of one."""
-    width = _width(config)
+    width = width_of(config)
     heads = _number(config, "num_attention_heads", "n_head", "n_heads", otherwise=1)
     groups = _number(config, "num_key_value_heads", "multi_query_group_num", otherwise=heads)
     head = _number(config, "head_dim", "kv_channels", otherwise=width // heads)
@@ -52,7 +52,7 @@ def activation_bytes(
     scores = 3 * heads * tokens if keeps_attention_scores else 0
     per_token = 2 * depth(config) * groups * head + 4 * inner + 8 * width + scores
     rows = _KEPT_STEPS + (tokens if keeps_all_logits else 0)
-    return 4 * (tokens * per_token + rows * _vocabulary(config))
+    return 4 * (tokens * per_token + rows * vocabulary_size(config))
 
 
 def token_bytes(config: Settings) -> int:

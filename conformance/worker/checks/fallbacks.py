@@ -67,7 +67,7 @@ def _profiled(
     loaded: LoadedModel, generate: Callable[..., Any], ids: Any
 ) -> tuple[set[str], str | None]:
     """Generate `ids` again, now that the model is compiled, and look for an EOS as users do."""
-    kind = torch.device(loaded.model.device).type
+    kind = torch.device(loaded.stack.input_device(loaded.model)).type
     if kind == "cpu":
         return set(), None
     never = min({1, 2, 3} - set(ids[0].tolist()))

@@ -87,7 +87,7 @@ class LoadedModel:
         )
 
     def tensor(self, rows: list[list[int]]) -> torch.Tensor:
-        return torch.tensor(rows, dtype=torch.long).to(self.model.device)
+        return torch.tensor(rows, dtype=torch.long).to(self.stack.input_device(self.model))
 
 
 def as_list(ids: int | list[int] | None) -> list[int]:

@@ -14,6 +14,7 @@ from ..protocol.hosts import MATRIX_FILE
 from ..protocol.quantisation import DigestMatrices, MatrixHeader, SaveMatrix, Scheme
 from ..protocol.records import Floats, to_plain
 from ..protocol.verdicts import Blame, Cause
+from ..runtime.spool import in_scratch
 from ..stacks.quantised_matrices import Matrix
 from .loaded import LoadedModel
 
@@ -60,7 +61,7 @@ def _values(loaded: LoadedModel, index: int) -> Floats:
 def save_matrix(loaded: LoadedModel, index: int) -> None:
     matrix, values = loaded.quantised[index], _values(loaded, index)
     traits = matrix.name, matrix.rounding, matrix.activations, matrix.is_embedding
-    with open(MATRIX_FILE, "wb") as file:
+    with in_scratch(MATRIX_FILE).open("wb") as file:
         wire.send(file, to_plain(MatrixHeader(*traits, *values.shape)))
         file.write(values.astype("<f4", copy=False).data)
 

@@ -98,6 +98,8 @@ class Stopwatch:
     def _reset_peak(self) -> bool:
         """Whether the peak could be reset. A failure to measure speed must never end a case."""
         stack = self._stack
+        if not stack.has_the_process_alone:
+            return False
         with contextlib.suppress(Exception):
             if stack.kind == "cpu" and not stack.has_its_model_already:
                 Path("/proc/self/clear_refs").write_text("5")

@@ -5,6 +5,7 @@ from typing import Optional
 
 from .checkpoints import ModelFiles
 from .frames import Request
+from .live import LiveWeights
 from .quantisation import WantedScheme
 from .records import Record, Settings, StrEnum
 from .replies import EngineKind, ReplyAbilities
@@ -49,6 +50,7 @@ class LoadReport(Record):
     engine: Optional[EngineKind] = None  # None for a torch model
     replies: Optional[ReplyAbilities] = None  # None if it gives no token ids, or is a torch model
     gaps: list[str] = field(default_factory=list)  # what an engine cannot show, in whole sentences
+    live: Optional[LiveWeights] = None  # of a model that was loaded already
 
 
 class Load(Request[LoadReport]):

@@ -12,11 +12,12 @@ from ..protocol.disk import file_sizes, require_disk
 from ..protocol.handlers import handles
 from ..protocol.hosts import CHUNK_BYTES, BeginFolder, ListFolder, ReadFile, WriteFile
 from ..protocol.records import Integers
+from . import spool
 
 
 def _is_first_rank() -> bool:
     """All ranks share one folder, so only the first reads and writes its files."""
-    return os.environ.get("RANK", "0") == "0"
+    return spool.borrowed_folder is not None or os.environ.get("RANK", "0") == "0"
 
 
 @handles(BeginFolder)
@@ -37,9 +38,9 @@ def list_folder(folder: str) -> dict[str, int]:
 def read_file(path: str, offset: int) -> Integers:
     if not _is_first_rank():
         return np.empty(0, np.uint8)
-    chunk = np.fromfile(path, np.uint8, CHUNK_BYTES, offset=offset)
+    chunk = np.fromfile(file := spool.in_scratch(path), np.uint8, CHUNK_BYTES, offset=offset)
     if len(chunk) < CHUNK_BYTES:
-        os.remove(path)
+        file.unlink()
     return chunk
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..protocol import channel
 from ..protocol.handlers import handles
 from ..protocol.hosts import RunScript, ScriptResult
-from .spool import SPOOL
+from .spool import spool_file
 
 
 @handles(RunScript)
@@ -18,8 +18,8 @@ def run_script(source: str, variables: dict[str, str]) -> ScriptResult:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK") != "0":
         return ScriptResult(0)  # the script starts ranks of its own
     script = Path("script.py")
-    if SPOOL.exists():
-        SPOOL.replace(script.with_suffix(".pt"))
+    if spool_file().exists():
+        spool_file().replace(script.with_suffix(".pt"))
     script.write_text(source, encoding="utf-8")
     try:
         done = subprocess.run(

@@ -76,7 +76,7 @@ def _loaded_by(chosen: Stack, files: ModelFiles, dtype: str) -> LoadedModel:
     chosen.select_card()
     model, missing = chosen.read(files)
     _note_what_it_shows(chosen, model)
-    _neutralise_generation_settings(model)
+    neutralise_generation_settings(model)
     weights = dict(model.named_parameters()) if chosen.shows_weights else {}
     count = sum(weight.numel() for weight in weights.values())
     in_fp32 = {name for name, weight in weights.items() if weight.dtype == torch.float32}
@@ -138,7 +138,7 @@ def _load_stock(files: ModelFiles, dtype: str) -> LoadedModel:
     return loaded
 
 
-def _neutralise_generation_settings(model: Any) -> None:
+def neutralise_generation_settings(model: Any) -> None:
     """Reset them on the model's own object: a fresh one passed to generate() inherits from it."""
     settings = getattr(model, "generation_config", None)
     if settings is None:  # such a model cannot generate, which its first check reports

@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import vendors
 from ..protocol.frames import Refusal, lacking
@@ -29,6 +29,9 @@ from ..protocol.verdicts import Cause
 from ..runtime.packages import described, reference_packages, start_up_hooks
 from ..runtime.search_path import code_digest
 
+if TYPE_CHECKING:
+    from ..stacks.base import Stack
+
 # transformers imports these only once a model or a tokenizer needs them.
 _IMPORTED_LATER = ("tokenizers", "safetensors", "sentencepiece", "tiktoken", "jinja2")
 
@@ -41,8 +44,7 @@ def _require_packages() -> None:
 
 @handles(Probe)
 def probe(stack: StackSpec) -> ProbeReport:
-    names = ("torch", "transformers", "numpy", stack.package)
-    versions = {"python": platform.python_version(), **_versions(filter(None, names))}
+    versions = versions_of_python(filter(None, [stack.package]))
     if missing := vendors.missing_package(stack):
         return ProbeReport(versions, f"{missing} is not installed", missing=missing)
     _require_packages()
@@ -57,7 +59,17 @@ def probe(stack: StackSpec) -> ProbeReport:
         return ProbeReport(versions, absent, missing=missing, is_kind_unknown=is_unknown)
     if (own := chosen.own_versions()) is not None:
         return ProbeReport(own, None, chosen.device_name(), chosen.driver())
-    packages = described([*sorted(versions.keys() - {"python"}), "tokenizers", *start_up_hooks()])
+    return report_on(chosen, versions, start_up_hooks())
+
+
+def versions_of_python(packages: Iterable[str]) -> dict[str, str]:
+    names = ("torch", "transformers", "numpy", *packages)
+    return {"python": platform.python_version(), **_versions(names)}
+
+
+def report_on(chosen: Stack, versions: dict[str, str], hooks: list[str]) -> ProbeReport:
+    """Of a device that is there. `hooks` are more packages that may be modified."""
+    packages = described([*sorted(versions.keys() - {"python"}), "tokenizers", *hooks])
     modified = {
         name: f"{code.modified} (contents {code.digest[:8]})"
         for name, code in packages.items()

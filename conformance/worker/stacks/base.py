@@ -41,6 +41,7 @@ class Stack:
     reports_placement = False  # `fallbacks` can confirm the device when no tensor is visible
     loads_with_transformers = True  # so it takes adapters, and models of every kind
     has_its_model_already = False  # a server holds the model, in another process
+    has_the_process_alone = True  # so it may reset the process's counters
     shares_torchs_cards = True  # it numbers cards as torch does: its `xpu:1` is torch's `xpu:1`
     # `load(folder, dtype)` returns the model, in a stack that loads it in its own way.
     load: Callable[[str, str], Any] | None = None
@@ -171,6 +172,9 @@ class Stack:
             model.register_forward_pre_hook(lambda *_: backend.mark_step())
             model.register_forward_hook(lambda *_: backend.mark_step())
         return model
+
+    def input_device(self, model: Any) -> Any:
+        return model.device
 
     def generate(self, model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
         with self.computing():

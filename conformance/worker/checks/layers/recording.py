@@ -13,7 +13,7 @@ from ...model.loaded import LoadedModel
 from ...protocol.decoding import ForcedPath
 from ...protocol.handlers import handles_with_model
 from ...protocol.watching import RecordActivations, RecordedActivations, Recording
-from ...runtime.spool import SPOOL
+from ...runtime.spool import spool_file
 from ..watching import effect_of_watching
 from .hooks import ModuleWatcher
 
@@ -108,7 +108,7 @@ class _Recorder(ModuleWatcher):
 @handles_with_model(RecordActivations)
 def record_activations(loaded: LoadedModel, paths: list[ForcedPath]) -> RecordedActivations:
     recorder = _Recorder(loaded, paths)
-    with SPOOL.open("wb") as spool:
+    with spool_file().open("wb") as spool:
         recorder.writer = TensorWriter(spool)
         effect = effect_of_watching(loaded, [paths], lambda _: recorder.watch())
         return RecordedActivations(recorder.writer.finish(), effect)

@@ -18,7 +18,7 @@ from ...protocol.watching import ErrorSums, Recording, ReplayActivations, Replay
 from ...reference.approximations import approximating
 from ...reference.loose_kernels import LooseKernels
 from ...reference.quantisation.simulate_quantisation import rounding_activations
-from ...runtime.spool import SPOOL
+from ...runtime.spool import spool_file
 from ..error_sums import as_real, differences, error_sums, row_means, weights_for
 from .hooks import ModuleWatcher
 from .recording import TensorReader, TensorWriter
@@ -161,7 +161,7 @@ def replay_activations(
     kv_cache: str | None = None,
 ) -> Replayed:
     with contextlib.ExitStack() as entered:
-        spool = entered.enter_context(SPOOL.open("rb"))
+        spool = entered.enter_context(spool_file().open("rb"))
         truths = entered.enter_context(_TRUTHS.open("rb" if is_control else "wb"))
         if is_control:
             entered.enter_context(rounding_activations(loaded, kv_cache))

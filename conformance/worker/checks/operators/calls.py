@@ -48,7 +48,7 @@ class OperatorWatcher(TorchDispatchMode):
     def __init__(self, loaded: LoadedModel, declared: list[Approximation]) -> None:
         super().__init__()
         self._loaded, self._declared = loaded, declared
-        self._device = torch.device(loaded.model.device).type
+        self._device = torch.device(loaded.stack.input_device(loaded.model)).type
         self._counts: Counter[Any] = Counter()
         self._records: dict[Any, OperatorCalls] = {}
 

@@ -12,7 +12,7 @@ from ...protocol.decoding import ForcedPath
 from ...protocol.dtypes import Approximation
 from ...protocol.handlers import handles_with_model
 from ...protocol.watching import OperatorCalls, SaveCall, SavedCall
-from ...runtime.spool import SPOOL
+from ...runtime.spool import spool_file
 from .calls import OperatorWatcher
 from .comparison import Comparison
 from .sampling import Cut
@@ -75,7 +75,7 @@ class _Saver(OperatorWatcher):
             for cut in cuts
         ]
         tensors = {name: value for name, value in worst._asdict().items() if name != "sums"}
-        torch.save({"inputs": self._inputs, "kept": kept, **tensors}, SPOOL)
+        torch.save({"inputs": self._inputs, "kept": kept, **tensors}, spool_file())
         output = next(at for at, each in enumerate(comparisons) if each is worst)
         self.saved = SavedCall(self._call, output if self._has_several else None, worst.sums)
 

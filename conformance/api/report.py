@@ -1,0 +1,85 @@
+"""What `conformance.check` returns."""
+
+import io
+from pathlib import Path
+
+import jinja2
+from rich.console import Console
+
+from conformance.quickstart import verdict
+from conformance.results.case import Case
+from conformance.results.folder import Run
+from conformance.results.grid import reached_a_device
+from conformance.results.wording.phrases import share
+from conformance.results.wording.text import one_line, printable
+
+
+class Report:
+    """The result of `conformance.check`. It is true if it has passed, and shows as a table."""
+
+    def __init__(self, run: Run, folder: Path) -> None:
+        self._run = run
+        self._folder = folder
+
+    @property
+    def passed(self) -> bool:
+        """Whether something was measured, and no case is red."""
+        return reached_a_device(self._run.cases) and not self._red
+
+    @property
+    def cases(self) -> list[Case]:
+        """One for each check. Its attributes are the keys of a line of `cases.jsonl`."""
+        return list(self._run.cases)
+
+    @property
+    def folder(self) -> Path:
+        """The run folder, which holds the dashboard."""
+        return self._folder
+
+    def raise_for_failure(self) -> None:
+        """Unless it has passed, raise an AssertionError that gives the causes."""
+        __tracebackhide__ = True  # pytest then shows the line that called this
+        if self.passed:
+            return
+        lines = [self._verdict]
+        lines += [one_line(f"{case.check} ({case.cause}): {case.message}") for case in self._red]
+        lines += [f"{name}: {fact}" for _, facts in self._faults for name, fact in facts.items()]
+        raise AssertionError("\n".join([*lines, f"Dashboard: {self._dashboard}"]))
+
+    def __bool__(self) -> bool:
+        """Or `assert conformance.check(model)` could never fail."""
+        return self.passed
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        console = Console(file=text, force_terminal=False, force_jupyter=False, color_system=None)
+        verdict.show_checks(console, self._run)
+        return f"{text.getvalue().strip()}\n\nDashboard: {self._dashboard}\n{self._verdict}"
+
+    def _repr_html_(self) -> str:
+        page = Path(__file__).with_suffix(".html").read_text("utf-8")
+        html = jinja2.Template(page, autoescape=True, undefined=jinja2.StrictUndefined).render(
+            verdict=self._verdict,
+            rows=[row for cell in verdict.cells_of(self._run) for row in verdict.rows_of(cell)],
+            faults=self._faults,
+            dashboard=self._dashboard,
+            share=share,
+        )
+        return printable(html)
+
+    @property
+    def _red(self) -> list[Case]:
+        return [case for case in self._run.cases if case.verdict.is_red]
+
+    @property
+    def _faults(self) -> list[tuple[Case, dict[str, str]]]:
+        faults = (case for cell in verdict.cells_of(self._run) for case in verdict.faults_of(cell))
+        return [(case, verdict.diagnosis(case)) for case in faults]
+
+    @property
+    def _verdict(self) -> str:
+        return verdict.verdict_of(self._run).plain
+
+    @property
+    def _dashboard(self) -> Path:
+        return self._folder / "dashboard" / "index.html"

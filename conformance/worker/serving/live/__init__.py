@@ -1,0 +1,1 @@
+"""Serve requests about a model that is loaded already, in the process that holds it."""
