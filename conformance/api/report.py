@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 from rich.console import Console
 
+from conformance.dashboard.statement.pages import statement_file
 from conformance.quickstart import verdict
 from conformance.results.case import Case
 from conformance.results.folder import Run
@@ -41,10 +42,12 @@ class Report:
         __tracebackhide__ = True  # pytest then shows the line that called this
         if self.passed:
             return
-        lines = [self._verdict]
-        lines += [one_line(f"{case.check} ({case.cause}): {case.message}") for case in self._red]
-        lines += [f"{name}: {fact}" for _, facts in self._faults for name, fact in facts.items()]
-        raise AssertionError("\n".join([*lines, f"Dashboard: {self._dashboard}"]))
+        lines, diagnosed = [self._verdict], {case.check: facts for case, facts in self._faults}
+        for case in self._red:
+            lines.append(one_line(f"{case.check} ({case.cause or 'not run'}): {case.message}"))
+            facts = diagnosed.get(case.check, {}).items()
+            lines += [f"  {name}: {fact}" for name, fact in facts if name != "cause"]
+        raise AssertionError("\n".join([*lines, *self._page_lines]))
 
     def __bool__(self) -> bool:
         """Or `assert conformance.check(model)` could never fail."""
@@ -54,7 +57,7 @@ class Report:
         text = io.StringIO()
         console = Console(file=text, force_terminal=False, force_jupyter=False, color_system=None)
         verdict.show_checks(console, self._run)
-        return f"{text.getvalue().strip()}\n\nDashboard: {self._dashboard}\n{self._verdict}"
+        return "\n".join([text.getvalue().strip(), "", *self._page_lines, self._verdict])
 
     def _repr_html_(self) -> str:
         page = Path(__file__).with_suffix(".html").read_text("utf-8")
@@ -62,7 +65,7 @@ class Report:
             verdict=self._verdict,
             rows=[row for cell in verdict.cells_of(self._run) for row in verdict.rows_of(cell)],
             faults=self._faults,
-            dashboard=self._dashboard,
+            pages=self._page_lines,
             share=share,
         )
         return printable(html)
@@ -81,5 +84,8 @@ class Report:
         return verdict.verdict_of(self._run).plain
 
     @property
-    def _dashboard(self) -> Path:
-        return self._folder / "dashboard" / "index.html"
+    def _page_lines(self) -> list[str]:
+        lines = [f"Dashboard: {self._folder / 'dashboard' / 'index.html'}"]
+        if self.passed and (statement := statement_file(self._run, self._folder)):
+            lines.append(f"Conformance statement: {statement}")
+        return lines

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -66,6 +67,8 @@ def test_a_model_in_training_passes_and_all_is_left_as_it_was(model, tmp_path, c
     assert "needs a fresh process" in case_of(report, "software").message
     assert "training mode" in case_of(report, "load").message
     assert re.search(r"decode +pass", repr(report))
+    statement = re.search("Conformance statement: (.*)", repr(report))[1]
+    assert "conformance.check(model" in Path(statement).read_text("utf-8")
     header = read_run(report.folder).header
     assert header.targets["live-cpu"].stack == "live"
     assert header.invocation.in_python
