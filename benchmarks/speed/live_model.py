@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -44,13 +45,10 @@ def main() -> int:
         command()  # fills the store
         rivals = {"conformance check": command, "import, load and call": script}
         usual, whole = medians(rivals, options.rounds).values()
-    call = sorted(calls_alone)[len(calls_alone) // 2]
-    print(
-        f"the whole script ÷ the command, in CPU time: {whole.cpu_seconds / usual.cpu_seconds:.2f}"
-    )
-    return (
-        0 if holds("the call ÷ the command, in CPU time", call / usual.cpu_seconds, most=1) else 1
-    )
+    call, script_too = statistics.median(calls_alone), whole.cpu_seconds
+    print(f"the whole script ÷ the command, in CPU time: {script_too / usual.cpu_seconds:.2f}")
+    is_met = holds("the call ÷ the command, in CPU time", call / usual.cpu_seconds, most=1)
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":

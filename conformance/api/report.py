@@ -7,8 +7,10 @@ import jinja2
 from rich.console import Console
 
 from conformance.dashboard.statement.pages import statement_file
+from conformance.plugin.verdict_lines import as_line
 from conformance.quickstart import verdict
 from conformance.results.case import Case
+from conformance.results.check_rows import Row
 from conformance.results.folder import Run
 from conformance.results.grid import reached_a_device
 from conformance.results.wording.phrases import share
@@ -55,20 +57,25 @@ class Report:
 
     def __repr__(self) -> str:
         text = io.StringIO()
+        text.writelines(f"{as_line(row)}\n" for row in self._rows)
         console = Console(file=text, force_terminal=False, force_jupyter=False, color_system=None)
         verdict.show_checks(console, self._run)
-        return "\n".join([text.getvalue().strip(), "", *self._page_lines, self._verdict])
+        return "\n".join([text.getvalue().rstrip(), "", *self._page_lines, self._verdict])
 
     def _repr_html_(self) -> str:
         page = Path(__file__).with_suffix(".html").read_text("utf-8")
         html = jinja2.Template(page, autoescape=True, undefined=jinja2.StrictUndefined).render(
             verdict=self._verdict,
-            rows=[row for cell in verdict.cells_of(self._run) for row in verdict.rows_of(cell)],
+            rows=self._rows,
             faults=self._faults,
             pages=self._page_lines,
             share=share,
         )
         return printable(html)
+
+    @property
+    def _rows(self) -> list[Row]:
+        return [row for cell in verdict.cells_of(self._run) for row in verdict.rows_of(cell)]
 
     @property
     def _red(self) -> list[Case]:

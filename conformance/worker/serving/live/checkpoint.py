@@ -69,7 +69,7 @@ def origin_of(model: Any, source: str | None, revision: str | None, has_tokenize
         problem = (
             f"There is no model in {base.name}." if os.path.isabs(base.name) else found.problem
         )
-        raise ValueError(f"{problem} {_WHAT_TO_PASS}")
+        raise ValueError(problem if "`source`" in problem else f"{problem} {_WHAT_TO_PASS}")
     _require_the_same_model(model.config.to_dict(), config_of(ModelFiles(found.folder)), base.name)
     if os.path.isabs(base.name) and not has_tokenizer:
         _require_a_tokenizer(Path(base.name))
