@@ -42,7 +42,7 @@ class Session(Dispatcher):
         super().__init__()
         self._wrapped = Wrapped(handed)
         self._stack = Stack(self._wrapped)
-        self._was_training = any(module.training for module in handed.modules())
+        self._was_training = self._wrapped.model.training
 
     def facts(self, source: str | None, revision: str | None, has_tokenizer: bool) -> LiveFacts:
         model, stack = self._wrapped.model, self._stack
