@@ -92,6 +92,8 @@ def test_a_patch_is_red_and_named_and_no_command_reloads_the_model(model, monkey
         report.raise_for_failure()
     assert "decode (mismatch)" in str(raised.value) and "model.layers.1.mlp" in str(raised.value)
     assert "conformance explain" not in str(raised.value)
+    pages = [page.read_text("utf-8") for page in report.folder.glob("dashboard/cases/*.html")]
+    assert pages and not any(re.search("conformance (explain|run|bisect)", page) for page in pages)
 
     run, matrix = str(report.folder), str(report.folder / "live.toml")
     cell = [run, "mini", "live-cpu", "fp32"]
