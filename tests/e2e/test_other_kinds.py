@@ -13,7 +13,7 @@ from PIL import Image
 from tests.support.checkpoints import model_table, small_checkpoint
 from tests.support.running import CPU, planted_target, run_matrix
 
-CHECKS = ["decode", "generate", "chat", "batch", "operators", "layers"]
+CHECKS = ["decode", "generate", "batch", "chat", "operators", "layers"]
 # model: (its keys, a fault in the part that text models lack)
 MODELS = {
     "t5": ('architecture = "t5"', "distances_doubled"),

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from conformance.catalogue import CHECKS
 from conformance.execution.cell.cell_references import CellReferences
 from conformance.matrix.read import read_matrix
 from conformance.references.computer import ReferenceComputer
@@ -92,3 +93,11 @@ def test_a_cell_stops_waiting_for_another_process_once_its_own_entry_is_stored(t
         (thread := threading.Thread(target=wait, daemon=True)).start()
         thread.join(30)
         assert found == ["entry"]
+
+
+def test_the_order_of_checks_keeps_costly_references_late_and_short_prompts_after_long_ones():
+    order = list(CHECKS).index
+    compared = [name for name, check in CHECKS.items() if check.second_opinion]
+    assert order("decode") < min(map(order, compared))
+    assert max(map(order, compared)) < order("software")
+    assert order("long") < order("shapes")  # which sees what a long prompt left behind
