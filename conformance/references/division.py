@@ -51,7 +51,7 @@ def can_share(cell: CellPlan) -> bool:
     """Only stock torch on this host's CPU. Other stacks and servers choose their own threads."""
     target = cell.target
     stack = target.declaration
-    is_stock = stack.reuses_worker and not target.imports
+    is_stock = stack.reuses_worker and not (stack.is_live or target.imports)
     return is_stock and target.kind == "cpu" and target.cards == 1 and has_local_references(cell)
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from conformance.history.slowdown import MEASURES, slowdown
+from conformance.cli import main
 from conformance.matrix.read import read_matrix
 from conformance.references import division as planning
 from conformance.references.division import RUNNING_BYTES, Job, can_share, divide
@@ -15,6 +15,7 @@ from conformance.supervisor import environments
 from conformance.supervisor.cores import usable_cores
 from conformance.worker.protocol.checkpoints import ModelFiles, ModelSize
 from conformance.worker.protocol.placement import Timing
+from tests.support.run_folders import case, write_run
 
 SMALL, LARGE = ModelSize(135_000_000), ModelSize(7_000_000_000)
 MINIATURE = ModelSize(1_000_000)
@@ -150,8 +151,16 @@ def test_a_cell_waits_if_both_models_would_not_fit(host, cell, tmp_path, memory,
     assert events[-1] == "runs"
 
 
-def test_a_speed_on_a_shared_host_is_no_slowdown_and_no_baseline():
-    alone, shared = Timing(100), Timing(10, host_was_shared=True)
-    assert slowdown(MEASURES[0], [alone] * 3, Timing(10), 0.1)
-    assert slowdown(MEASURES[0], [alone] * 3, shared, 0.1) is None
-    assert slowdown(MEASURES[0], [shared] * 3, Timing(1), 0.1) is None
+@pytest.mark.parametrize(
+    ("shared", "status", "words"),
+    [((), 1, "1 of 1 timed cell slower"), ((4,), 0, "they shared the host"), ((1,), 0, "3 nights")],
+)
+def test_a_speed_on_a_shared_host_is_no_slowdown_and_no_baseline(
+    tmp_path, capsys, shared, status, words
+):
+    for day, rate in enumerate([100, 100, 100, 10], 1):
+        speed = Timing(rate, host_was_shared=day in shared)
+        tonight = write_run(tmp_path, day, case(check="generate", speed=speed))
+    flags = ["--baseline", str(tmp_path), "--max-slowdown", "10%"]
+    assert main(["gate", str(tonight), *flags]) == status
+    assert words in capsys.readouterr().out

@@ -123,19 +123,16 @@ def test_the_references_of_two_models_are_computed_at_once(models, tmp_path):
 @pytest.mark.slow
 def test_one_cell_spares_cores_for_its_references_only_while_some_are_missing(models, tmp_path):
     env = {**FOUR_CORES, "CONFORMANCE_CACHE": str(tmp_path / "cache")}
+    target, references = tmp_path / "target", tmp_path / "references"
+    keys = f"{meeting(target, 1)}\n{meeting(references, 1, 'reference.env')}"
+    text = matrix(models[:1], '["decode", "generate", "batch", "beam"]', keys)
 
-    def run(name, references_workers):
-        keys = [meeting(tmp_path / f"{name}-target", 1)]
-        keys.append(meeting(tmp_path / f"{name}-references", references_workers, "reference.env"))
-        text = matrix(models[:1], '["decode", "generate", "batch", "beam"]', "\n".join(keys))
-        done = run_matrix(tmp_path, text, env=env)
-        assert done.not_passed() == []
-        return done
-
-    cold, warm = run("cold", 1), run("warm", 1)
-    assert threads_of(tmp_path / "cold-target") == [3]
-    assert 1 in threads_of(tmp_path / "cold-references")
-    assert threads_of(tmp_path / "warm-target") == [4]
+    cold = run_matrix(tmp_path, text, env=env)
+    assert cold.not_passed() == []
+    assert threads_of(target) == [3]
+    assert 1 in threads_of(references)
+    warm = run_matrix(tmp_path, text, env=env)
+    assert threads_of(target) == [3, 4]
     assert results(cold) == results(warm)
     count = int(cold.output.partition("References: ")[2].split()[0])
     assert f"References: 0 computed, {count} from the store" in warm.output  # none twice
