@@ -19,7 +19,7 @@ from conformance.supervisor.locks import holding, lock_at
 from conformance.worker.protocol.artifacts import MeasureArtifact
 from conformance.worker.protocol.checkpoints import ModelFiles
 from conformance.worker.protocol.frames import Part, Reply, Request
-from conformance.worker.protocol.hosts import MATRIX_FILE, MemoryFor, UseThreads
+from conformance.worker.protocol.hosts import MATRIX_FILE, Memory, MemoryFor, UseThreads
 from conformance.worker.protocol.loading import LoadForReference, Unload
 from conformance.worker.protocol.quantisation import ImportMatrix
 from conformance.worker.protocol.software import Software
@@ -82,15 +82,19 @@ class ReferenceComputer:
                     locks.enter_context(self._holding(cell, name, look))
             yield find()
 
+    def memory_for(self, cell: CellPlan) -> Memory:
+        """The size of the reference's model, and its host's memory. Raises WorkerError."""
+        found = self._checkpoints.of_reference(cell)
+        memory = self.ask(cell, "", MemoryFor(found.files))
+        if found.quantised_by:  # a byte of its files may hold two weights
+            return replace(memory, size=replace(memory.size, parameters=2 * memory.size.file_bytes))
+        return memory
+
     def fits_whole(self, cell: CellPlan, copies: int = 1) -> bool:
         """Whether that many copies of the model fit in memory now. It reserves none."""
         try:
-            found = self._checkpoints.of_reference(cell)
-            memory = self.ask(cell, "", MemoryFor(found.files))
-            size = memory.size
-            if found.quantised_by:  # a byte of its files may hold two weights
-                size = replace(size, parameters=2 * size.file_bytes)
-            need = MemoryNeed.of(size, cell)
+            memory = self.memory_for(cell)
+            need = MemoryNeed.of(memory.size, cell)
             others = (copies - 1) * (need.whole + INTERPRETER_BYTES)
             return need.streamed_in(memory.free - others, cell.memory_limit) is None
         except WorkerError:  # computing a reference reports it
