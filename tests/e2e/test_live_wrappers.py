@@ -69,6 +69,15 @@ def test_a_wrappers_own_generate_is_called(folder):
     assert len(handed.calls) == 1
 
 
+def test_a_compiled_part_is_seen_wherever_it_is(folder):
+    whole, forward, block = load(folder), load(folder), load(folder)
+    forward.forward = torch.compile(forward.forward, backend="eager")
+    block.model.layers[0].compile(backend="eager")
+    assert not Wrapped(whole).is_compiled
+    for handed in (torch.compile(whole, backend="eager"), forward, block):
+        assert Wrapped(handed).is_compiled
+
+
 def test_the_dtype_is_that_of_the_blocks_or_of_autocast(folder):
     def dtype_of(model):
         return Session(model).facts(None, None, False).dtype

@@ -38,7 +38,8 @@ class Wrapped:
     @property
     def is_compiled(self) -> bool:
         """Whether generating runs a part that torch.compile has compiled."""
-        return any(map(_is_compiled, (self._entrance or self.model).modules()))
+        called = self.model if self._entrance is None else self._entrance
+        return any(map(_is_compiled, called.modules()))
 
     def generate(self, input_ids: torch.Tensor, **arguments: Any) -> Any:
         generate = self._generator.generate
