@@ -106,7 +106,7 @@ def test_a_model_that_changes_with_the_length_of_its_prompt_shares_no_pass(load)
 
 
 @pytest.mark.parametrize(
-    ("wrong_at", "spoilt"), [(range(20, 99), ["30", "48"]), ([16], ["14"])], ids=["long", "edge"]
+    ("wrong_at", "spoilt"), [(range(20, 99), ["30", "48"]), ([16], ["14"]), ([5], ["4"])]
 )
 def test_a_cache_that_is_wrong_at_some_lengths_is_found(load, monkeypatch, wrong_at, spoilt):
     loaded = load("llama")

@@ -16,6 +16,7 @@ from ..protocol.media import Medium
 
 # What several paths may take at once: every reference has memory for this much.
 MOST_TOKENS, MOST_STEPS = 512, 128
+_FEW_TOKENS = 8
 _PADS_FOR_A_STEP = 30  # about as many tokens of a prompt take as long as one decoding step
 
 
@@ -65,31 +66,35 @@ def propose(
 def at_an_edge(loaded: LoadedModel, prompts: dict[str, list[int]], steps: int) -> list[str]:
     """The prompts at which a cache may go wrong, though it is right after a longer one.
 
-    Their steps cross a boundary of the config, or their one token looks like a step.
+    Their steps cross a boundary of the config, or they may be shorter than a convolution.
     """
-    edges = [1, *named_boundaries(loaded.text_config.to_dict())]
-    return [name for name, ids in prompts.items() if any(0 <= e - len(ids) <= steps for e in edges)]
+    boundaries = named_boundaries(loaded.text_config.to_dict())
+    return [
+        name
+        for name, ids in prompts.items()
+        if len(ids) < _FEW_TOKENS or any(0 <= at - len(ids) <= steps for at in boundaries)
+    ]
 
 
 def propose_in_batches(
     loaded: LoadedModel, prompts: dict[str, list[int]], steps: int
 ) -> Iterator[tuple[str, Decoded]]:
-    """A step reads all the weights, however few rows it has. Pads would move a row off its edge."""
-    alone = at_an_edge(loaded, prompts, steps)
-    lengths = {name: len(ids) for name, ids in prompts.items() if name not in alone}
-    for names in (*([name] for name in alone), *_batches(lengths, steps)):
+    """A step reads all the weights, however few rows it has."""
+    lengths = {name: len(ids) for name, ids in prompts.items()}
+    for names in _batches(lengths, steps, at_an_edge(loaded, prompts, steps)):
         label = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
         yield from zip(names, propose(loaded, label, [prompts[name] for name in names], steps))
 
 
-def _batches(lengths: dict[str, int], steps: int) -> Iterator[list[str]]:
+def _batches(lengths: dict[str, int], steps: int, unpadded: list[str]) -> Iterator[list[str]]:
     batch: list[str] = []
     for name in sorted(lengths, key=lengths.__getitem__):
         rows, width = len(batch) + 1, lengths[name]
+        pads = len(batch) * (width - lengths[batch[-1]]) if batch else 0
         if batch and (
             rows * width > MOST_TOKENS
             or rows * steps > MOST_STEPS
-            or len(batch) * (width - lengths[batch[-1]]) > steps * _PADS_FOR_A_STEP
+            or pads > (0 if batch[-1] in unpadded else steps * _PADS_FOR_A_STEP)
         ):
             yield batch
             batch = []
