@@ -19,7 +19,7 @@ WITHOUT_CUDNN = {"TORCH_CUDNN_SDPA_DEPRIORITIZED": "1"}
 
 
 def _model(architecture: str, heads: int, groups: int, head: int, **config: int) -> dict[str, Any]:
-    shape = {"num_attention_heads": heads, "num_key_value_heads": groups, "head_dim": head}
+    shape = {"num_attention_heads": heads, "num_key_value_heads": groups}
     config = {"hidden_size": heads * head, "max_position_embeddings": 4096, **shape, **config}
     return {"architecture": architecture, "config": config}
 
@@ -29,7 +29,7 @@ def _wide(*shape: Any, mlp: int, vocabulary: int) -> dict[str, Any]:
 
 
 # The wide ones have the heads of Qwen2.5 0.5B, Llama 3 8B and Gemma 2B. The last two have a smaller
-# MLP and vocabulary, so that one core computes a reference in about a minute.
+# MLP and vocabulary, so that one core computes their references in time.
 MODELS = {
     "llama-mini": _model("llama", 4, 2, 64),
     "phi3-mini": _model("phi3", 4, 4, 96),  # ungrouped heads, which some kernels need
@@ -114,9 +114,8 @@ def _of_the_suite(survey: Survey) -> Iterator[Trial]:
                 )
 
     yield from _cells(llama, [STOCK], DTYPES, _EVERY)
-    yield from _cells([*families, "qwen2-wide"], [STOCK], best, _USUAL)
+    yield from _cells([*families, "qwen2-wide", *wide], [STOCK], best, _USUAL)
     yield from _cells(llama, [f"{COMPILE}_1"], best, _COMPILED_TOGETHER[0])
-    yield from _cells(wide, [STOCK], best, _SHORT)
     for fault, (dtype, causes) in PLANTED.items():
         for trial in _cells(llama, [fault], [dtype], causes):
             yield trial.model_copy(update={"is_faulty": True})

@@ -115,10 +115,11 @@ def _why_no_dtype(device: str, dtype: str) -> str | None:
 def _why_no_sdpa(device: str, backend: str, dtype: str, config: dict[str, int]) -> str | None:
     """Tries an unpadded prompt. A kernel that raises is there, and its trials report the error."""
     heads, groups = config["num_attention_heads"], config["num_key_value_heads"]
+    head = config["hidden_size"] // heads
     if backend == "math" or _why_no_dtype(device, dtype):
         return None
     query, key = (
-        torch.zeros(1, count, 16, config["head_dim"], dtype=DTYPES[dtype]).to(device)
+        torch.zeros(1, count, 16, head, dtype=DTYPES[dtype]).to(device)
         for count in (heads, groups)
     )
     attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=heads != groups)
@@ -128,7 +129,7 @@ def _why_no_sdpa(device: str, backend: str, dtype: str, config: dict[str, int]) 
                 return None
     except RuntimeError:
         return None
-    shape = f"{heads} heads of {config['head_dim']} in {groups} groups"
+    shape = f"{heads} heads of {head} in {groups} groups"
     return f"torch has no {backend} kernel on this device for {shape}, in {dtype}."
 
 
