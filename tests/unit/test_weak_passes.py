@@ -13,7 +13,7 @@ from conformance.exports.junit import rewrite_junit
 from conformance.matrix.read import read_matrix
 from conformance.plugin.summary import print_summary
 from conformance.quickstart.ticket import write_ticket
-from conformance.quickstart.verdict import show_checks, verdict_of
+from conformance.quickstart.verdict import rows_of, show_checks, verdict_of
 from conformance.results.folder import read_run
 from conformance.results.grid import CellSummary
 from conformance.results.weakness import WeakPasses
@@ -37,9 +37,9 @@ def run_of(tmp_path, *cases, **target):
     [
         ([case(), GENERATE], None),
         ([case(), ALONE], None),
-        ([GENERATE], "weak: tokens"),
-        ([case(check="software"), GENERATE], "weak: tokens"),
-        ([case(check="software")], "weak: no answer compared"),
+        ([GENERATE], "weak, only tokens compared"),
+        ([case(check="software"), GENERATE], "weak, only tokens compared"),
+        ([case(check="software")], "weak, no answer compared"),
         ([case(), WITH_GAP], "weak in chat"),
         ([case(), case(check="long", evidence="coarse")], "weak in long"),
     ],
@@ -73,14 +73,12 @@ def test_the_summary_of_a_run_hides_no_weak_row_and_is_brief_about_one_opinion(t
     ]
 
 
-@pytest.mark.parametrize("is_terminal", [False, True])
-def test_the_table_and_the_last_line_of_check(tmp_path, is_terminal):
+def test_the_rows_and_the_last_line_of_check(tmp_path):
     run = run_of(tmp_path, ALONE, case(), GENERATE, WITH_GAP)
-    console = Console(file=io.StringIO(), force_terminal=is_terminal, width=120)
+    console = Console(file=io.StringIO(), width=120)
     show_checks(console, run)
-    (row,) = (line for line in console.file.getvalue().split("\n") if "weak pass" in line)
-    assert "chat" in row
-    assert f"2 turns match. {GAP}" in row
+    (row,) = (row for row in rows_of(CellSummary(run.cases)) if row.verdict == "weak pass")
+    assert (row.case.check, row.message) == ("chat", f"2 turns match. {GAP}")
     assert "reference.python" in console.file.getvalue()
     assert verdict_of(run).plain == (
         "PASS: m on t passes 3 checks in bf16. In bf16 the evidence of chat is weak. "

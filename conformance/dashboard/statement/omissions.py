@@ -117,7 +117,7 @@ def _why_no_case(record: Record, scopes: list[Scope]) -> str:
         return "Not in this run. Its release lacked the check, or did not record why."
     if record.target.origin.target.feature:
         return "Not among the checks that are run with this feature."
-    return "Made for other kinds of target or dtype, such as servers or quantised models."
+    return "Does not apply to this kind of target, or to these dtypes."
 
 
 def _beyond_the_matrix(record: Record) -> Iterator[Omission]:

@@ -14,5 +14,6 @@ def scopes_of(matrix: Matrix) -> dict[str, Scope]:
         scope.models.setdefault(model, []).append(dtype)
         if dtype not in scope.checks:
             scope.checks[dtype] = [*filter(cell.has_case, matrix.document.checks)]
-            scope.unlisted = {**(scope.unlisted or {}), dtype: [*filter(cell.has_case, unlisted)]}
+            apply = (c for c in unlisted if c not in cell.target.declaration.inapplicable)
+            scope.unlisted = {**(scope.unlisted or {}), dtype: [*filter(cell.has_case, apply)]}
     return scopes
