@@ -1,6 +1,5 @@
 """With no flag, CPU cells and references use the host's cores, within its memory."""
 
-import json
 import os
 import signal
 import subprocess
@@ -48,8 +47,9 @@ def threads_of(folder):
 
 
 def results(run):
-    varying = {"seconds": 0, "speed": None, "tolerance_used": 0, "detail": None}
-    return sorted(json.dumps({**case, **varying}) for case in run.cases)
+    """Without the measured errors, whose last digits depend on the threads."""
+    keys = ("model", "check", "verdict", "message", "steps_judged", "reference_digest")
+    return sorted([str(case.get(key)) for key in keys] for case in run.cases)
 
 
 @pytest.fixture(scope="module")
