@@ -40,7 +40,7 @@ def run_in_processes(
     known: SharedRunState,
 ) -> None:
     """Run some cases of a session that began without `-n`, as `-n` would have."""
-    from xdist.dsession import DSession
+    from xdist.dsession import DSession  # type: ignore[import-untyped]
 
     config, collected = session.config, session.testscollected
     plugins = config.pluginmanager

@@ -23,7 +23,6 @@ from conformance.supervisor.cores import THREADS, threads_setting
 from conformance.supervisor.errors import WorkerError
 from conformance.supervisor.locks import POLL_SECONDS, holding, lock_at, try_to_take
 from conformance.worker.protocol.checkpoints import ModelSize
-from conformance.worker.protocol.hosts import MemoryFor
 
 _PARAMETERS_FOR_A_THREAD = 100_000_000
 _GAINS_FROM_THREADS = 20_000_000  # parameters
@@ -145,12 +144,9 @@ class HostShare:
 
     def _size(self, cell: CellPlan) -> ModelSize:
         try:
-            found = self._service.checkpoints.of_target(cell)
-            size = self._service.computer.ask(cell, "", MemoryFor(found.files)).size
+            return self._service.computer.memory_for(cell).size
         except WorkerError:  # the cell meets the same error, and reports it
             return ModelSize(parameters=1)
-        # A quantised checkpoint may pack two parameters into a byte.
-        return replace(size, parameters=2 * size.file_bytes) if found.quantised_by else size
 
 
 def _least_cores(division: Division, cell: CellPlan) -> int:

@@ -13,7 +13,7 @@ from conformance.references.division import RUNNING_BYTES, Job, can_share, divid
 from conformance.references.host_shares import HostShare, Share, on_cores, share_for
 from conformance.supervisor import environments
 from conformance.supervisor.cores import usable_cores
-from conformance.worker.protocol.checkpoints import ModelFiles, ModelSize
+from conformance.worker.protocol.checkpoints import ModelSize
 from conformance.worker.protocol.placement import Timing
 from tests.support.run_folders import case, write_run
 
@@ -127,11 +127,8 @@ def test_a_users_threads_are_kept_and_counted(host, cell):
 @pytest.mark.parametrize("chosen", [None, 2])
 def test_a_cell_waits_if_both_models_would_not_fit(host, cell, tmp_path, memory, waits, chosen):
     division = host(8, real=2, chosen=chosen, CONFORMANCE_MEMORY=memory)
-    found = SimpleNamespace(files=ModelFiles(), quantised_by=None)
-    service = SimpleNamespace(
-        checkpoints=SimpleNamespace(of_target=lambda cell: found),
-        computer=SimpleNamespace(ask=lambda *_: SimpleNamespace(size=SMALL)),
-    )
+    computer = SimpleNamespace(memory_for=lambda cell: SimpleNamespace(size=SMALL))
+    service = SimpleNamespace(computer=computer)
     events, has_news, plan = [], threading.Event(), cell()
 
     def note(event):
