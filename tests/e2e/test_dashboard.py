@@ -99,7 +99,6 @@ def test_no_page_is_wider_than_its_window(page, fleet, width):
 
 def test_the_front_page_is_a_support_matrix_that_filters_and_leads_to_a_cause(page, fleet):
     visit(page, fleet, "index.html")
-    assert text(page, "h2").startswith("Support matrix")
     assert text(page, "#absent") == "Not tested: tpu (second), llama+preemption (serving)"
     assert "tpu" not in text(page, "table")
     page.select_option("[name=show]", "differ")

@@ -60,8 +60,10 @@ def test_a_search_narrows_the_cells_to_which_show_applies(page, mixed):
         assert (" ".join(models_shown(page)), " ".join(columns(page))) == due, query
     assert text(page, "output") == "None of 24 cells matches."
 
-    search(page, mixed, "index.html", "q=fp16&show=red")
-    assert text(page, ".entry:visible") == "✗ fp16 wrong answer"
+    for width in (390, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        search(page, mixed, "index.html", "q=fp16&show=red")
+        assert text(page, ".entry:visible") == "✗ fp16 wrong answer"
     search(page, mixed, "devices/*hpu*", "q=bf16&show=differ")
     assert models_shown(page) == []
     search(page, mixed, "devices/*hpu*", "q=gaudi+fp16&show=differ")
