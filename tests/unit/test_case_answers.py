@@ -177,6 +177,13 @@ def test_a_case_that_never_ran_is_not_marked_like_one_that_broke(tmp_path):
     assert "4 cases in 1 cell on t 2 new 2 first run" in words(report(tmp_path), "failures.html")
 
 
+def test_the_overview_of_a_first_run_begins_with_its_failures(tmp_path):
+    write_run(tmp_path, 1, case("fail", message="Too far."))
+    page = words(report(tmp_path), "index.html")
+    assert page.count("Too far. At fault") == 1
+    assert page.index("Too far.") < page.index("Support matrix")
+
+
 def test_an_error_says_since_when(tmp_path):
     for day, verdict in enumerate(["error", "pass", "error", "error"], 1):
         write_run(tmp_path, day, case(verdict))
