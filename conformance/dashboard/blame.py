@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 from conformance.history.nights import Origin, package_versions
-from conformance.matrix.stacks import STACKS
+from conformance.matrix.stacks import LIVE, STACKS
 from conformance.results.case import Case
 from conformance.results.folder import ModelRecord, TargetRecord
 from conformance.worker.protocol.servers import UNNAMED
 from conformance.worker.protocol.verdicts import Blame, Cause
 
-LIVE = "live"  # the stack of a model that was handed to `conformance.check`
 _GENERAL = ("python", "numpy", "torch", "transformers")  # every target has these
 _ONE_OF_TWO = "The device is not involved. The trusted code could be the wrong one instead."
 

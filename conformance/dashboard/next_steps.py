@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from conformance.catalogue import CHECKS, Feature, reproduction_of
-from conformance.dashboard.blame import LIVE
 from conformance.dashboard.findings import Entry
-from conformance.matrix.stacks import STACKS
+from conformance.matrix.stacks import LIVE, STACKS
 from conformance.results.case import Case, Stage, Verdict
 from conformance.results.explanations import WRONG_NUMBERS, case_to_explain
 
