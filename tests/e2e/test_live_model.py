@@ -206,4 +206,4 @@ def test_every_usual_check_passes_with_prompts_of_ones_own(model, tmp_path):
     assert report.passed, report
     others = {check for check, verdict in verdicts(report).items() if verdict != "pass"}
     assert others == {"software", "tools"}
-    assert case_of(report, "decode").message.startswith("6 prompts")
+    assert "6 prompts" in case_of(report, "decode").message
