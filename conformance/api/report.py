@@ -1,10 +1,8 @@
 """What `conformance.check` returns."""
 
-import io
 from pathlib import Path
 
 import jinja2
-from rich.console import Console
 
 from conformance.dashboard.statement.pages import statement_file
 from conformance.plugin.verdict_lines import as_line
@@ -57,11 +55,11 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        text = io.StringIO()
-        text.writelines(f"{as_line(row)}\n" for row in self._rows)
-        console = Console(file=text, force_terminal=False, force_jupyter=False, color_system=None)
-        verdict.show_checks(console, self._run)
-        return "\n".join([text.getvalue().rstrip(), "", *self._page_lines, self._verdict])
+        lines = [as_line(row) for row in self._rows]
+        for case, facts in self._faults:
+            lines += ["", f"{case.check}: {case.message}"]
+            lines += [f"  {name:<8}{fact}" for name, fact in facts.items()]
+        return printable("\n".join([*lines, "", *self._page_lines, self._verdict]))
 
     def _repr_html_(self) -> str:
         page = Path(__file__).with_suffix(".html").read_text("utf-8")
