@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import signal
 import sys
@@ -12,6 +11,7 @@ import time
 from enum import IntEnum
 from pathlib import Path
 
+import loky
 import psutil
 import tomli_w
 
@@ -172,8 +172,8 @@ class Calibration:
 def _workers(kind: str, survey: Survey) -> int:
     if kind not in _SHARED_KINDS:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [_MOST_WORKERS, cores or 1, psutil.virtual_memory().available / _HOST_BYTES_EACH]
+    cores = loky.cpu_count()  # logical ones too, since workers often wait for the card
+    limits = [_MOST_WORKERS, cores, psutil.virtual_memory().available / _HOST_BYTES_EACH]
     if survey.free_bytes:
         limits.append(survey.free_bytes / _CARD_BYTES_EACH)
     return max(1, int(min(limits)))

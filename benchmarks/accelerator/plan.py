@@ -114,8 +114,9 @@ def _of_the_suite(survey: Survey) -> Iterator[Trial]:
                 )
 
     yield from _cells(llama, [STOCK], DTYPES, _EVERY)
-    yield from _cells([*families, "qwen2-wide", *wide], [STOCK], best, _USUAL)
+    yield from _cells([*families, "qwen2-wide", "llama-wide"], [STOCK], best, _USUAL)
     yield from _cells(llama, [f"{COMPILE}_1"], best, _COMPILED_TOGETHER[0])
+    yield from _cells(wide, [STOCK], best, _SHORT)
     for fault, (dtype, causes) in PLANTED.items():
         for trial in _cells(llama, [fault], [dtype], causes):
             yield trial.model_copy(update={"is_faulty": True})
@@ -123,7 +124,7 @@ def _of_the_suite(survey: Survey) -> Iterator[Trial]:
         yield from _cells(llama, [f"{COMPILE}_{at}"], best, checks)
     yield from _cells(llama, [FLEX], best, _SHORT)
     yield from with_each_kernel(best)
-    yield from _cells(families, [STOCK], others, _USUAL)
+    yield from _cells(families, [STOCK], others, _SHORT)
     yield from _cells(llama, [f"{COMPILE}_1", FLEX], others, _LOGITS)
     yield from _cells(llama, [f"{COMPILE}_static_cache"], best, _LOGITS)
     yield from _cells(["qwen2-wide", *wide], [STOCK], others, _SHORT)

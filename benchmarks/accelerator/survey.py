@@ -119,8 +119,7 @@ def _why_no_sdpa(device: str, backend: str, dtype: str, config: dict[str, int]) 
     if backend == "math" or _why_no_dtype(device, dtype):
         return None
     query, key = (
-        torch.zeros(1, count, 16, head, dtype=DTYPES[dtype]).to(device)
-        for count in (heads, groups)
+        torch.zeros(1, count, 16, head, dtype=DTYPES[dtype]).to(device) for count in (heads, groups)
     )
     attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=heads != groups)
     try:
