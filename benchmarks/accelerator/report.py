@@ -14,6 +14,7 @@ from benchmarks.accelerator import plan
 from benchmarks.accelerator.records import (
     RATIOS,
     RESULTS,
+    ROUNDING,
     RUN,
     Part,
     Ratio,
@@ -39,7 +40,7 @@ def result_of(trial: Trial, case: Case) -> Result:
     )
     if case.verdict is Verdict.SKIP:
         result.status = Status.SKIPPED
-    elif case.verdict is Verdict.ERROR:
+    elif case.verdict is Verdict.ERROR or (case.verdict.is_red and trial.check == ROUNDING):
         result.status = Status.ERROR
     elif result.status is Status.CAUGHT and case.cause != (due := plan.due_cause(trial)):
         # A fault whose own code breaks on this device is red too, and proves nothing.
