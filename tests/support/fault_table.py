@@ -34,6 +34,12 @@ FAULTS = {
         {"shapes": ("mismatch", "Wrong at prompt length 129 and at batch size 17.")},
         [],
     ),
+    "stale_after_a_larger_shape": (
+        {"dtype": "bf16"},
+        {"shapes": ("mismatch", "129 (going down) and at batch size 7 (going down)")},
+        [],
+    ),
+    "top_k_slips_late": ({}, {"sample": ("mismatch", "outside the allowed set")}, []),
     "sampler_slips": ({}, {"sample": ("mismatch", "outside the allowed set")}, []),
     "sampler_strays_once_in_30_million_entries": (
         {},

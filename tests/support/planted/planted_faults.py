@@ -146,6 +146,18 @@ def wrong_at_two_edges():
     skew_attention(lambda query, key: query.shape[-2] == 129 or len(query) == 17)
 
 
+def stale_after_a_larger_shape():
+    """Sizes are padded to a power of two, in buffers that keep what a larger size wrote."""
+    largest = {}
+
+    def is_stale(axis, size):
+        buffer = axis, (size - 1).bit_length()
+        largest[buffer] = max(size, largest.get(buffer, 0))
+        return size < largest[buffer]
+
+    skew_attention(lambda query, key: is_stale(0, len(query)) | is_stale(2, query.shape[2]))
+
+
 def convolution_skewed():
     """Only the encoders of images and audio have one."""
     for name in ("conv1d", "conv2d", "conv3d"):
@@ -201,6 +213,18 @@ def sampler_strays_once_in_30_million_entries():
             if chance.random() < chances.shape[1] / 3e7:
                 tokens[row] = chance.randrange(chances.shape[1])
         return tokens
+
+
+def top_k_slips_late():
+    """One row of a large batch is not cut, at every eighth step."""
+    calls = itertools.count(1)
+
+    @wraps(torch, "topk")
+    def _(original, scores, *args, **kwargs):
+        found = original(scores, *args, **kwargs)
+        if len(scores) == 32 and next(calls) % 8 == 0:
+            found.values[-1] = -torch.inf
+        return found
 
 
 def sampler_too_keen():
