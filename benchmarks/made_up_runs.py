@@ -321,7 +321,8 @@ def _mismatch(chance: random.Random) -> dict:
         "stage": "compare",
         "cause": "mismatch",
         "blame": "device",
-        "message": "On prompt 'english', the median logit error is 0.3: 3.0 times the 0.1 allowed.",
+        "message": "On prompt 'english', the median logit error is 0.3, which is 3.0 times "
+        "the 0.1 allowed.",
         "tolerance_used": 3.0,
         "evidence": "logits",
         "detail": detail,

@@ -13,7 +13,6 @@ from conformance.results.folder import Run
 from conformance.results.grid import reached_a_device
 from conformance.results.wording.phrases import share
 from conformance.results.wording.text import one_line, printable
-from conformance.worker.protocol.verdicts import Blame
 
 
 class Report:
@@ -83,7 +82,7 @@ class Report:
     @property
     def _faults(self) -> list[tuple[Case, dict[str, str]]]:
         faults = (case for cell in verdict.cells_of(self._run) for case in verdict.faults_of(cell))
-        return [(case, _diagnosis(case)) for case in faults]
+        return [(case, verdict.diagnosis(self._run, case)) for case in faults]
 
     @property
     def _verdict(self) -> str:
@@ -95,10 +94,3 @@ class Report:
         if self.passed and (statement := statement_file(self._run, self._folder)):
             lines.append(f"Conformance statement: {statement}")
         return lines
-
-
-def _diagnosis(case: Case) -> dict[str, str]:
-    facts = verdict.diagnosis(case)
-    if case.blame == Blame.STACK:
-        facts["blame"] = "stack: the model's patches, hooks, wrappers or weights, or its device"
-    return facts

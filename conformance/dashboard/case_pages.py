@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from conformance.dashboard import glossary
-from conformance.dashboard.blame import culprit, device_of, software_of
 from conformance.dashboard.difference import parted
 from conformance.dashboard.explained import Explanations
 from conformance.dashboard.findings import Findings
 from conformance.dashboard.inside import bar_length, inside_of
 from conformance.dashboard.next_steps import RUN_DIR, advice_of, commands_of
 from conformance.dashboard.plots import step_plot
+from conformance.diagnosis.culprits import culprit, device_of, software_of
 from conformance.results.wording.causes import cause_in_words, result_in_words
 
 Page = tuple[str, str, dict[str, Any]]  # its address, its template, and what that is given

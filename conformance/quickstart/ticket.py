@@ -59,7 +59,7 @@ def _paragraphs(run: Run, folder: Path) -> Iterator[str]:
         yield f"## In {code(cell.worst.dtype)}"
         for fault in faults_of(cell):
             explanation = None if software_differs(fault) else explanations.get(fault.cell)
-            yield from _failure(fault, explanation, folder)
+            yield from _failure(run, fault, explanation, folder)
         for case in cell.red:
             if case.reproduction:
                 yield f"This request shows the failure of {code(case.check)}:"
@@ -71,8 +71,8 @@ def _paragraphs(run: Run, folder: Path) -> Iterator[str]:
         yield table(["check", "verdict", "tolerance used", ""], rows)
 
 
-def _failure(case: Case, explanation: Explanation | None, folder: Path) -> Iterator[str]:
-    facts = (f"{name}: {value}" for name, value in diagnosis(case).items())
+def _failure(run: Run, case: Case, explanation: Explanation | None, folder: Path) -> Iterator[str]:
+    facts = (f"{name}: {value}" for name, value in diagnosis(run, case).items())
     yield block("\n".join([f"{case.check}: {case.message}", *facts]))
     if explanation:
         yield "Where it begins:"

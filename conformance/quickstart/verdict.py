@@ -3,14 +3,16 @@
 from rich.console import Console
 from rich.text import Text
 
+from conformance.diagnosis.culprits import culprit
 from conformance.diagnosis.rules import advice_for
+from conformance.history.nights import target_runs
 from conformance.results.case import Case, Verdict
 from conformance.results.check_rows import CheckRows, Row
-from conformance.results.folder import Run
+from conformance.results.folder import ModelRecord, Run
 from conformance.results.grid import CellSummary, grids_by_target, reached_a_device
 from conformance.results.opinions import has_one_opinion, one_opinion_remark, software_differs
 from conformance.results.wording.loss import loss_figures
-from conformance.results.wording.phrases import blame_in_words, counted, some_of
+from conformance.results.wording.phrases import counted, some_of
 from conformance.results.wording.text import one_line
 from conformance.worker.protocol.verdicts import Cause
 
@@ -42,15 +44,22 @@ def faults_of(cell: CellSummary) -> list[Case]:
     return [*software, rest.worst] if is_red else software
 
 
-def diagnosis(case: Case) -> dict[str, str]:
+def diagnosis(run: Run, case: Case) -> dict[str, str]:
     facts = {
         "cause": case.cause,
-        "blame": blame_in_words(case),
+        "blame": _blame(run, case),
         "at": case.location,
         "note": case.note,
         "advice": None if _advises_explain(case) else case.advice,
     }
     return {name: one_line(str(value)) for name, value in facts.items() if value}
+
+
+def _blame(run: Run, case: Case) -> str | None:
+    (origin,) = (each.origin for each in target_runs(run) if each.name == case.target)
+    if blamed := culprit(case, origin, origin.models.get(case.model, ModelRecord())):
+        return f"{blamed.name}. {blamed.more}".rstrip()
+    return case.blame and "nothing shows whose fault it is"
 
 
 def show_checks(console: Console, run: Run) -> None:
@@ -63,7 +72,7 @@ def show_checks(console: Console, run: Run) -> None:
             console.out(f"Speed: {speed}")
         for case in faults_of(cell):
             console.out(f"\n{case.check}: {case.message}", style="red")
-            for name, value in diagnosis(case).items():
+            for name, value in diagnosis(run, case).items():
                 console.out(f"  {name:<8}{value}")
             if software_differs(case) and run.header.matrix_file:
                 console.out(f"  MATRIX  {run.header.matrix_file}")  # `check` wrote it

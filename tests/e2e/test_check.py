@@ -53,7 +53,7 @@ def test_a_red_case_is_explained_and_has_a_report(tmp_path):
     assert done.status == 1, done.output
     *_, report, verdict, _ = done.output.split("\n")
     assert re.fullmatch(r"FAIL: llama-mini on .* fails decode in fp32 \(mismatch\)\.", verdict)
-    assert "blame   stack: the software that runs" in done.output
+    assert "blame   the lab's own stack faulty.py:Stack." in done.output
     (ticket,) = done.folder.glob("ticket-*.md")
     assert report.endswith(str(ticket))
     for words in ("layers.0.self_attn", "cause: mismatch", "`transformers`", "--device cpu"):

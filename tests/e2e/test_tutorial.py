@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import pytest
 
@@ -38,10 +39,12 @@ def test_the_tutorial(tmp_path):
     statuses = []
     for command, shown in STEPS:
         typed = re.sub("^conformance", lambda _: shlex.join(COMMAND), command)
+        typed = re.sub("^python", lambda _: shlex.quote(sys.executable), typed)
         done = execute(["sh", "-c", typed], tmp_path, env)
         assert missing_lines(shown, done.stdout) == [], f"$ {command}\n{done.stdout}"
         statuses.append(done.returncode)
-    assert statuses == [0, 1, 0, 0, 0, 0]
+    assert statuses == [0, 1, 0, 0, 0, 0, 0, 0]
+    assert "Partial pass" in (tmp_path / "first/dashboard/statements/stock.html").read_text("utf-8")
     assert Finished(1, "", tmp_path / "first").case(verdict="fail")["blame"] == "stack"
     (page,) = tmp_path.glob("first/dashboard/cases/*.html")
     assert "model.layers.1.mlp.act_fn" in page.read_text("utf-8")

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from conformance import shipped
-from conformance.dashboard.blame import culprit
 from conformance.dashboard.findings import Findings
 from conformance.dashboard.next_steps import advice_of, commands_of
+from conformance.diagnosis.culprits import culprit
 from conformance.history.archive import read_runs
 from conformance.history.targets import fold
 from conformance.results.explanations import write_explanation

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from conformance.dashboard.blame import Culprit, culprit
 from conformance.dashboard.statement.extents import Cell, Extent, extents
+from conformance.diagnosis.culprits import Culprit, culprit
 from conformance.history.nights import Key, Origin
 from conformance.history.signatures import grouped, signatures
 from conformance.history.targets import TargetHistory

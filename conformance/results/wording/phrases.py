@@ -1,27 +1,9 @@
-"""Counts, shares, lists and blames in words."""
+"""Counts, shares and lists in words."""
 
 import math
 from collections.abc import Iterable, Sequence
 
-from conformance.results.case import Case, CaseId
-from conformance.worker.protocol.verdicts import Blame
-
-BLAMES: dict[str | None, str] = {
-    Blame.MODEL: "the model's own code or files",
-    Blame.STACK: "the software that runs the model on this target",
-    Blame.DEVICE: "the device, its driver or its kernels",
-    Blame.TRANSFORMERS: "this release of transformers, on a CPU too",
-    Blame.ENVIRONMENT: "this machine's packages or settings",
-    Blame.SUITE: "llm-conformance itself",
-    Blame.UNKNOWN: "nothing shows whose fault it is",
-}
-
-
-def blame_in_words(case: Case) -> str:
-    if case.blame == Blame.FEATURE:
-        return f"{case.blame}: {case.feature}, since the target does not fail so without it"
-    meaning = BLAMES.get(case.blame)
-    return f"{case.blame}: {meaning}" if meaning else str(case.blame or "")
+from conformance.results.case import CaseId
 
 
 def share(used: float | None) -> str:
