@@ -14,7 +14,8 @@ from conformance.results.wording.phrases import some_of
 from conformance.supervisor.errors import WorkerRefused
 from conformance.worker.protocol.frames import in_words
 
-_CONTINUATIONS_COST = Cost(tokens=750, passes=4 * STEPS)  # paid once, however many checks use them
+# Paid once, however many checks use them.
+_CONTINUATIONS_COST = Cost(tokens=870, passes=2 * STEPS + 4)
 _SECONDS_OF_A_MINIATURE = 2.0
 
 

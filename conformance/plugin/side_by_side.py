@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from conformance import shipped
 from conformance.catalogue import CHECKS, CHECKS_FOLDER
 from conformance.execution.record.shared_state import SharedRunState
 from conformance.matrix.cells import CellPlan, Matrix
@@ -47,7 +48,8 @@ def may_start_processes(config: pytest.Config) -> bool:
         return False
     files = (name for name, _ in config.pluginmanager.list_name_plugin())
     conftests = {name for name in files if name.endswith("conftest.py")}
-    is_alone = conftests <= {str(CHECKS_FOLDER / "conftest.py")}
+    ours = (CHECKS_FOLDER, shipped.PACKAGE.parent)  # the second is a checkout's
+    is_alone = conftests <= {str(folder / "conftest.py") for folder in ours}
     return is_alone and not config.hook.pytest_configure_node.get_hookimpls()
 
 
