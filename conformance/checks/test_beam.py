@@ -22,7 +22,7 @@ def _request(lengths: list[int]) -> TrueBeams:
     order=105,
     reference="beam",
     request=_request,
-    cost=lambda lengths: Cost(tokens=2100, passes=38),
+    cost=lambda lengths: Cost(tokens=1000, passes=22),
     not_on_engines="the engine has no beam search that the suite can steer",
     workload=Workload.BEAMS,
     explain=Reproduction(script="beam"),

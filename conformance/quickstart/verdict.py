@@ -66,7 +66,7 @@ def show_checks(console: Console, run: Run) -> None:
     """What the verdicts' own lines, which were printed as they came, have left out."""
     for cell in cells_of(run):
         speeds = [case.speed for case in cell.cases if case.speed]
-        if speeds or cell.red:
+        if speeds or any(case.verdict in (Verdict.FAIL, Verdict.ERROR) for case in cell.cases):
             console.out(f"\n{subject(run)} in {cell.cases[0].dtype}", style="bold")
         for speed in speeds:
             console.out(f"Speed: {speed}")

@@ -33,6 +33,9 @@ def test_a_folder_is_judged_in_its_own_dtype_and_timed(tmp_path):
     )
     assert re.search(r"\n  decode +pass +\d+%  Decoding", done.output)
     assert "\x1b" not in done.output
+    statement = done.folder / "dashboard" / "statements" / f"{done.cases[0]['target']}.html"
+    assert done.output.split("\n")[-3] == f"Conformance statement: {statement}"
+    assert "Partial pass" in statement.read_text(encoding="utf-8")
     speed = done.case(check="generate")["speed"]
     assert 0 < speed["first_token_seconds"] < 32 / speed["tokens_per_second"] + 5
     assert speed["peak_bytes"] > os.path.getsize(f"{files.folder}/model.safetensors")
