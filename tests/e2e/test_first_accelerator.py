@@ -31,7 +31,8 @@ def calibrate(tmp_path, *arguments, env=None):
     return done, json.loads((tmp_path / "found.json").read_text(encoding="utf-8"))
 
 
-def test_a_killed_run_leaves_a_whole_file_and_no_process(tmp_path):
+def test_a_killed_run_leaves_a_whole_file_and_no_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # a killed run leaves its scratch folder
     out, chosen = tmp_path / "found.json", [HEALTHY, "mini bf16 rounding: stock", FAULT, LACKING]
     arguments = ["--device", "cpu", "--workers", "1", "--out", out, "--only", *chosen, LAST]
     with psutil.Popen([*COMMAND, *arguments], cwd=CHECKOUT, stdout=subprocess.PIPE) as running:
