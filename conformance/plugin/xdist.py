@@ -5,12 +5,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import pytest
 
+from conformance.catalogue import CHECKS_FOLDER
 from conformance.execution.record.events import EventForwarder, RunEvents, deliver
 from conformance.execution.record.shared_state import SharedRunState
 from conformance.execution.record.unfinished import Wanted
@@ -50,6 +52,10 @@ def run_in_processes(
     controller.shared.put(DIVISION, to_plain(division))
     plugins.unregister(name="terminaldistreporter")  # it would write over the progress bar
     processes.terminal = None
+    # pytest could now take the run's folder, named after a flag, as a hint to look elsewhere.
+    typed, settings = config.invocation_params, [f"--rootdir={config.rootpath}"]
+    settings += [f"--config-file={config.inipath}"] * bool(config.inipath)
+    config.invocation_params = replace(typed, args=(*settings, *typed.args))
     plugins.register(controller)
     plugins.register(processes)
     try:
@@ -61,6 +67,7 @@ def run_in_processes(
         processes.pytest_sessionfinish()
         plugins.unregister(processes)
         plugins.unregister(controller)
+        config.invocation_params = typed
         config.option.tx, config.option.dist, session.testscollected = [], "no", collected
 
 
@@ -127,6 +134,8 @@ class XdistWorker:
         config.option.loadgroup = True
         # Threads that spin while they wait would starve the other processes' models.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        if self._groups is not None:  # a project's other tests need not even be imported here
+            config.args[:] = map(str, sorted(CHECKS_FOLDER.glob("test_*.py")))
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self._groups is not None:  # the controller runs the other tests itself

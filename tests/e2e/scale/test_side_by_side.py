@@ -101,6 +101,18 @@ def test_a_bad_number_of_cores_is_refused(tmp_path, command):
 
 
 @pytest.mark.slow
+def test_plain_pytest_runs_a_projects_own_tests_once_and_in_its_own_process(models, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "m.toml").write_text(matrix(models, '["load"]', meeting(tmp_path / "met", 2)))
+    (project / "pytest.ini").write_text("[pytest]\naddopts = --conformance-matrix=m.toml\n")
+    (project / "test_own.py").write_text("open('imports', 'a').write('x')\ndef test_own(): pass\n")
+    words = [COMMAND[0], "-m", "pytest", "test_own.py", "--conformance-out", tmp_path / "out"]
+    done = execute(words, project, FOUR_CORES)
+    assert (done.returncode, " 3 passed" in done.stdout) == (0, True), done.stdout
+    assert (project / "imports").read_text() == "x"
+
+
+@pytest.mark.slow
 def test_n_0_runs_one_cell_at_a_time(models, tmp_path):
     text = matrix(models, '["load"]', meeting(tmp_path / "met", 1))
     run = run_matrix(tmp_path, text, "-n", "0", env=FOUR_CORES)
