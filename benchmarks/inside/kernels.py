@@ -79,6 +79,8 @@ def before_rounding(
         right = operator(*args, **kwargs)
         if when and not when(*args):
             return right
+        if isinstance(right, tuple) and args[0].is_cuda:  # its fused attention takes no fp32
+            return (spoil(right[0].float()).to(right[0].dtype), *right[1:])
         wide = operator(*tree_map(in_fp32, args), **tree_map(in_fp32, kwargs))
         if isinstance(right, tuple):
             return (spoil(wide[0]).to(right[0].dtype), *right[1:])

@@ -72,8 +72,8 @@ class Choices:
         return Finding(problem, used, judged=judged, visible_faults=self._visible_gap(steps))
 
     def _visible_gap(self, steps: list[int]) -> tuple[VisibleFault, ...]:
-        """The widest limit at any of these steps."""
-        if not steps:
+        """The widest limit at any of these steps. Coarse rounding could hide any one token."""
+        if not steps or self._expected.is_coarse:
             return ()
         allowed, expected = self._allowed, self._expected
         limits = np.maximum(allowed.near_ties, allowed.may_flip * allowed.near_tie_at_a_flip)

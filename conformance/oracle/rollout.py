@@ -79,6 +79,8 @@ def visible_rates(
 ) -> tuple[VisibleFault, ...]:
     """Of random tokens, at the steps that were `judged`, and of second-best ones."""
     second_best = least_rate(FaultKind.SECOND_BEST_TOKENS, clear_steps(replies, banned))
+    if any(each.path.is_coarse for each in replies):  # then only the mean gap may have been judged
+        return second_best
     return least_rate(FaultKind.RANDOM_TOKENS, judged) + second_best
 
 

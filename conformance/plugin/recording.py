@@ -68,6 +68,12 @@ class RecordingHooks:
                 self._prefetching_service, self._cells_for_cards(), is_watched(self._config)
             )
 
+    def stop_prefetching(self) -> None:
+        """It starts again when another target with cards is found."""
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher:
+            prefetcher.stop()
+
     def card_is_sick(self, card: str, why: str) -> None:
         self._recorder.add_sick_card(card, one_line(self._matrix.scrubber.text(why)))
 
@@ -97,8 +103,7 @@ class RecordingHooks:
                 self.begin()
                 return (yield)
         finally:
-            if self._prefetcher:
-                self._prefetcher.stop()
+            self.stop_prefetching()
             self._progress.end()
 
     @pytest.hookimpl(tryfirst=True)

@@ -107,6 +107,7 @@ class SideBySide:
     def _division(self, stretch: _Stretch) -> Division | None:
         if useful_processes(self._jobs(stretch)) == 1:
             return None
+        self._recording.stop_prefetching()  # its cores and memory are to be divided too
         self._running.end_workers()  # and give their cards back
         jobs = self._jobs(stretch, probes=True)
         division = divide(jobs, RUNNING_BYTES)

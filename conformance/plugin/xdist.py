@@ -47,6 +47,8 @@ def run_in_processes(
     config, collected = session.config, session.testscollected
     plugins = config.pluginmanager
     config.option.tx = ["popen"] * division.processes
+    if config.option.maxworkerrestart is None:  # xdist sets its own limit only under `-n`
+        config.option.maxworkerrestart = str(4 * division.processes)
     controller, processes = XdistController(config, recording, wanted, groups), DSession(config)
     known.copy_to(controller.shared)
     controller.shared.put(DIVISION, to_plain(division))

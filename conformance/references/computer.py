@@ -13,6 +13,7 @@ from conformance.references.cpu_workers import CpuWorkers
 from conformance.references.memory_budget import INTERPRETER_BYTES, MemoryNeed, reserving_memory
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment
+from conformance.supervisor.cores import threads_setting
 from conformance.supervisor.errors import WorkerDied, WorkerError
 from conformance.supervisor.file_transfer import send_file
 from conformance.supervisor.locks import holding, lock_at
@@ -45,7 +46,7 @@ class ReferenceComputer:
         self._has_lock = self._has_memory = self._has_worked = False
         self._files = ModelFiles()
         self._streamed_in: int | None = None
-        self._loaded: ModelVariant | None = None
+        self._loaded: tuple[ModelVariant, Environment] | None = None  # what, and in which worker
 
     @contextlib.contextmanager
     def working_on(self, cell: CellPlan) -> Iterator[None]:
@@ -133,14 +134,14 @@ class ReferenceComputer:
             elif isinstance(request, MeasureArtifact) and variant.artifact:
                 files = self._checkpoints.with_artifact(cell, variant.artifact).files
                 request = cast(Request[Reply], MeasureArtifact(files))
-            elif self._loaded != variant:
+            elif self._loaded != (wanted := (variant, environments.for_reference(cell))):
                 self.streams(cell)
                 self._loaded = None
                 with self.failing_once(cell, f"load in {variant.dtype} with {variant.weights}"):
                     files = self._files
                     if variant.artifact:
                         files = self._checkpoints.float_copy_of(cell, variant.artifact)
-                    if cell.threads:
+                    if cell.threads and not threads_setting(cell.reference.env):
                         ask(UseThreads(cell.threads))
                     ask(LoadForReference(files, variant.dtype, self._streamed_in))
                     for file in variant.matrices:
@@ -148,7 +149,7 @@ class ReferenceComputer:
                         ask(ImportMatrix())
                     for change in variant.changes:
                         ask(change)
-                self._loaded = variant
+                self._loaded = wanted
             reply: Reply = ask(request)
         except WorkerDied:
             self._loaded = None

@@ -79,7 +79,7 @@ def divide(jobs: Sequence[Job], process_bytes: int, chosen: int | None = None) -
         cores = max(cores, busy * (threads or 1)) if busy > 1 else cores
         share = cores // busy
     else:
-        for_processes = memory // 2 if real else memory
+        for_processes = memory // 2 if real else memory * 3 // 4  # the rest is for the models
         processes = max(1, min(processes, for_processes // process_bytes))
         for_miniatures = min(miniature, max(1, cores // 4))
         share = (cores - for_miniatures) // min(real or 1, processes) if processes > 1 else cores

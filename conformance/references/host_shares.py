@@ -60,7 +60,7 @@ def threads_of_user(division: Division, cell: CellPlan) -> int | None:
 
 def on_cores(division: Division, cell: CellPlan, size: ModelSize, cores: int) -> CellPlan:
     """The cell with its threads, and with time-outs that allow for the cores that it lacks."""
-    threads = None if threads_of_user(division, cell) else cores
+    threads = None if division.users_threads else cores  # an `env` overrides it for its own worker
     if cores == division.cores:
         return replace(cell, threads=threads)
     is_slower = threads and size.parameters >= _GAINS_FROM_THREADS
@@ -145,8 +145,10 @@ class HostShare:
     def _size(self, cell: CellPlan) -> ModelSize:
         try:
             return self._service.computer.memory_for(cell).size
-        except WorkerError:  # the cell meets the same error, and reports it
-            return ModelSize(parameters=1)
+        except WorkerError:
+            # The cell will report that error, unless the store alone serves it. Its size is then
+            # unknown, so it takes the whole host.
+            return ModelSize(parameters=0 if self._service.only_stored else 1)
 
 
 def _least_cores(division: Division, cell: CellPlan) -> int:

@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import conformance
+from conformance.worker.protocol.checkpoints import ModelFiles
+from conformance.worker.serving.live.checkpoint import compared_weights
 from conformance.worker.serving.live.session import Session
 from conformance.worker.serving.live.state import keeping_the_model
 from conformance.worker.serving.live.wrappers import Wrapped
@@ -36,6 +39,12 @@ class WithForward(torch.nn.Module):
         return self.inner(*arguments, **keywords)
 
 
+class WithBorrowedGenerate(WithForward):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.generate = inner.generate
+
+
 class WithGenerate(torch.nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -52,7 +61,7 @@ def generated(handed):
         return wrapped.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2, do_sample=False)
 
 
-@pytest.mark.parametrize("wrap", [WithForward, torch.nn.DataParallel])
+@pytest.mark.parametrize("wrap", [WithForward, WithBorrowedGenerate, torch.nn.DataParallel])
 def test_each_pass_enters_by_a_wrapper_that_has_no_generate(folder, wrap):
     model, passes = load(folder), []
     handed = wrap(model)
@@ -89,14 +98,31 @@ def test_the_dtype_is_that_of_the_blocks_or_of_autocast(folder):
     assert dtype_of(mixed) == "fp16"
 
 
-def test_a_model_that_repacks_its_weights_keeps_its_note_of_that(folder):
+@pytest.mark.parametrize("written", [lambda weight: weight, lambda weight: weight.data])
+def test_a_model_that_repacks_its_weights_keeps_its_note_of_that(folder, written):
     model = load(folder).train()
     settings = model.generation_config
     with keeping_the_model(model, model), torch.no_grad():
-        model.lm_head.weight.mul_(2)
+        written(model.lm_head.weight).mul_(2)
         model.lm_head.is_packed = True
     assert model.lm_head.is_packed
     assert model.training and model.generation_config is settings
+
+
+def test_a_wrappers_generation_settings_are_neutral_too_and_come_back(folder):
+    handed = WithForward(load(folder))
+    settings = handed.generation_config = transformers.GenerationConfig(repetition_penalty=1.2)
+    with keeping_the_model(handed, handed.inner):
+        assert handed.generation_config.repetition_penalty != 1.2
+    assert handed.generation_config is settings
+
+
+def test_reordered_weights_are_not_called_equal(folder):
+    model = load(folder)
+    embeddings = model.model.embed_tokens.weight.data
+    embeddings[[3, 4]] = embeddings[[4, 3]]
+    compared, others = compared_weights(model, ModelFiles(str(folder)), set())
+    assert (compared.changed, others) == ([], ["model.embed_tokens.weight"])
 
 
 @pytest.mark.slow

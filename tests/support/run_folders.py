@@ -6,7 +6,9 @@ from conformance.results.case import Case, CaseId
 from conformance.results.explanations import Explanation
 from conformance.results.folder import Header, ModelRecord, TargetRecord
 from conformance.results.inner_errors import ModuleError
+from conformance.results.invocation import Invocation
 
+RUN = Invocation(command="conformance run lab.toml")
 HOSTILE = '</pre><script>alert(1)</script><img src=x onerror="y">{{ 7 * 7 }}'
 MISMATCH = {"cause": "mismatch", "blame": "device", "stage": "compare", "tolerance_used": 3.0}
 
@@ -29,7 +31,9 @@ def explanation(model="m", target="t", dtype="bf16", errors=(), limit=1.0, **fie
     return Explanation(model=model, target=target, dtype=dtype, **fields)
 
 
-def write_run(parent, day, *cases, lab="haifa", matrix="lab.toml", scopes=None, **target):
+def write_run(
+    parent, day, *cases, lab="haifa", matrix="lab.toml", scopes=None, invocation=RUN, **target
+):
     """A `not-run` case is planned and gets no line. A model named `*-mini` is a miniature."""
     started = datetime(2026, 1, 1, 2, tzinfo=timezone.utc) + timedelta(days=day - 1)
     folder = parent / f"run-{len(list(parent.glob('run-*')))}"
@@ -43,6 +47,7 @@ def write_run(parent, day, *cases, lab="haifa", matrix="lab.toml", scopes=None, 
             c.target: TargetRecord(**{"device": "hpu", "stack": "torch", **target}) for c in cases
         },
         scopes=scopes or {},
+        invocation=invocation,
         planned=[CaseId(**c.cell._asdict(), check=c.check) for c in cases],
     )
     folder.mkdir(parents=True)

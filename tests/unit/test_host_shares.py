@@ -54,7 +54,7 @@ def host(monkeypatch, cell):
         ({"cores": 64, "real": 3}, 3),
         ({"cores": 8, "miniatures": 300}, 8),
         ({"cores": 8, "miniatures": 300, "threads": "4"}, 2),
-        ({"cores": 8, "miniatures": 300, "gigabytes": 5}, 3),
+        ({"cores": 8, "miniatures": 300, "gigabytes": 5}, 2),
         ({"cores": 8, "miniatures": 300, "CONFORMANCE_MEMORY": "2GB"}, 1),
         ({"cores": 4, "real": 9, "gigabytes": 5, "chosen": 6}, 6),
     ],
@@ -120,7 +120,7 @@ def test_a_users_threads_are_kept_and_counted(host, cell):
     own = cell('architecture = "llama"', 'device = "cpu"\nenv.OMP_NUM_THREADS = "3"')
     division = host(16, miniatures=300)
     assert share_for(division, own, MINIATURE, 2) == Share(3)
-    assert on_cores(division, own, MINIATURE, 3).threads is None
+    assert on_cores(division, own, MINIATURE, 3).threads == 3  # for its reference too
 
 
 @pytest.mark.parametrize(("memory", "waits"), [("100GB", False), ("4500MB", True)])

@@ -6,6 +6,7 @@ from conformance.dashboard.statement.pages import Statement, statement_page
 from conformance.history.archive import read_runs
 from conformance.history.targets import fold
 from conformance.results.case import Attempt
+from conformance.results.invocation import Invocation
 from conformance.results.scope import Scope
 from conformance.results.visible_faults import FaultKind, VisibleFault
 from tests.support.run_folders import HOSTILE, case, write_run
@@ -87,6 +88,21 @@ def test_two_set_ups_of_one_night_are_not_one_pass(change, tmp_path):
     found = statement(tmp_path)
     assert found.answer.label == "Pass, from several set-ups"
     assert [found.record.run_of(each) for each in found.record.cases] == [1, 2, 1]
+
+
+def test_two_calls_on_live_models_are_not_one_pass(tmp_path):
+    call = Invocation(command="conformance.check(model)", in_python=True)
+    write_run(tmp_path, 1, case(), case(check="long"), invocation=call)
+    answer = statement(tmp_path).answer
+    assert answer.label == "Pass"
+    assert any("no second opinion" in each.sentence for each in answer.caveats)
+    write_run(tmp_path, 1.1, case(check="long"), invocation=call)
+    assert statement(tmp_path).answer.label == "Pass, from several set-ups"
+
+
+def test_an_earlier_release_did_not_record_what_it_left_out(tmp_path):
+    write_run(tmp_path, 1, case(), invocation=None)
+    assert statement(tmp_path).answer.label == "Pass, completeness not recorded"
 
 
 def test_shards_are_one_set_up_unless_a_models_files_changed(tmp_path):

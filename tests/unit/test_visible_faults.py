@@ -51,6 +51,12 @@ def test_a_token_further_below_the_best_than_stated_fails():
     assert judged(first_over).problem and not judged(first_over - 1).problem
 
 
+def test_no_single_token_is_said_to_be_seen_under_coarse_rounding():
+    path = replace(BF16, control=off_by(0.1), is_coarse=True)
+    finding = judge_forced(path, observed(TRUTH, evidence=Evidence.TOKENS))
+    assert (finding.problem, finding.visible_faults) == (None, ())
+
+
 @pytest.mark.parametrize(
     ("kind", "rank"), [(FaultKind.RANDOM_TOKENS, None), (FaultKind.SECOND_BEST_TOKENS, -2)]
 )

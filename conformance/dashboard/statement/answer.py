@@ -41,6 +41,7 @@ def answer_of(record: Record, omissions: list[Omission]) -> Answer:
         "partial": is_partial and verdict is Verdict.KNOWN,
         "partly on weak evidence": record.weak and not verdict.is_red,
         "from several set-ups": record.is_mixed,
+        "completeness not recorded": record.has_older_runs and label == "Pass",
         "out of date": is_stale,
     }
     words = [label, *(word for word, applies in qualifiers.items() if applies)]
@@ -158,6 +159,7 @@ def _about_setups(record: Record) -> Iterator[str]:
     targets = [origin.target for origin in record.runs]
     if record.is_of_a_live_model:
         yield "A model that was already loaded was judged, with whatever patches it had."
+        yield "There was no second opinion, so a fault in transformers itself would not show."
     if names := [name for each in targets for name in each.modified]:
         yield f"Modified from the released package: {listed(names)}."
     if names := [name for each in targets for name in each.approximations]:

@@ -110,6 +110,8 @@ class Record:
     def is_mixed(self) -> bool:
         """Whether no one set-up, with one set of files for each model, earned all the verdicts."""
         earned = set(self.runs_of(c for c in self.cases if c.verdict is not Verdict.SKIP))
+        if self.is_of_a_live_model and len(earned) > 1:
+            return True  # each call may have had other patches
         files = [model for model in self.models if earned & model.runs]
         has_changed = len(files) > len({model.name for model in files})
         return has_changed or sum(not earned.isdisjoint(runs) for runs in self.setups) > 1

@@ -13,6 +13,7 @@ from conformance.results.case import Stage, Verdict
 from conformance.results.outcome import Outcome
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment, Worker
+from conformance.supervisor.cores import threads_setting
 from conformance.supervisor.errors import WorkerError, WorkerRefused
 from conformance.supervisor.leases import Lease, Pool, lease
 from conformance.supervisor.live import LiveWorker
@@ -56,7 +57,7 @@ class LeasedWorker:
         variables = held.pool.variables(held.cards) if held else {}
         worker = self._running_in(plan, environments.for_target(plan.target), variables)
         worker.await_start(lambda text: self._events.step(f"{plan.id.target}: {text}"))
-        if plan.threads:
+        if plan.threads and not threads_setting(plan.target.env):
             worker.ask(UseThreads(plan.threads), plan.timeout)
         self.clock.hold(plan.id.target)
         return worker

@@ -132,8 +132,10 @@ def compared_weights(
             theirs = read() if read and _is_plain(weight) and not files.merges_adapter else None
             if theirs is None or theirs.shape != weight.shape or not theirs.is_floating_point():
                 others.append(name)
-            elif _is_as_loaded(weight.detach().cpu(), theirs.to(weight.dtype)):
+            elif _is_as_loaded(ours := weight.detach().cpu(), theirs := theirs.to(weight.dtype)):
                 equal += 1
+            elif _is_reordered(ours, theirs):  # by loading or by a fault, which cannot be told
+                others.append(name)
             else:
                 changed.append(name)
     return LiveWeights(equal, changed, has_adapter(model) and not files.adapter), others
@@ -146,14 +148,16 @@ def _is_plain(weight: Any) -> bool:
 
 
 def _is_as_loaded(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-    """Loading may round twice, and may transpose a matrix or reorder its rows."""
-    if ours.equal(theirs):
-        return True
-    bits = _INTEGERS[ours.element_size()]
-    if ours.view(bits).sum(dtype=torch.int64) == theirs.view(bits).sum(dtype=torch.int64):
-        return ours.flatten().sort().values.equal(theirs.flatten().sort().values)
+    """Loading may round twice."""
     step = torch.finfo(ours.dtype)
-    return bool(torch.allclose(ours, theirs, rtol=step.eps, atol=step.tiny, equal_nan=True))
+    return bool(ours.equal(theirs) or ours.allclose(theirs, step.eps, step.tiny, equal_nan=True))
+
+
+def _is_reordered(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    bits = _INTEGERS[ours.element_size()]
+    if ours.view(bits).sum(dtype=torch.int64) != theirs.view(bits).sum(dtype=torch.int64):
+        return False  # without the cost of sorting
+    return ours.flatten().sort().values.equal(theirs.flatten().sort().values)
 
 
 @contextlib.contextmanager

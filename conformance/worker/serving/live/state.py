@@ -12,6 +12,7 @@ import torch
 
 from ..loading import neutralise_generation_settings
 
+_SAMPLED_VALUES = 64
 # A module's tables of weights, buffers, children and hooks.
 _TABLES = [
     name for name, value in vars(torch.nn.Module()).items() if isinstance(value, (dict, set))
@@ -83,7 +84,7 @@ def keeping_the_model(handed: Any, model: Any) -> Iterator[None]:
     """Within it, the model is in evaluation mode, and has neutral generation settings."""
     modules = [_Attributes(module, _TABLES) for module in handed.modules()]
     configs = [_Attributes(model.config, [])]
-    weights = list(handed.parameters())
+    weights = list(_weights(handed))
     stamps = list(map(_stamp, weights))
     try:
         for module in handed.modules():
@@ -91,6 +92,9 @@ def keeping_the_model(handed: Any, model: Any) -> Iterator[None]:
         if getattr(model, "generation_config", None) is not None:
             model.generation_config = copy.deepcopy(model.generation_config)
             neutralise_generation_settings(model)
+            for module in handed.modules():  # PEFT's generate() hands its own down to the model
+                if "generation_config" in vars(module) and model in module.modules():
+                    module.generation_config = model.generation_config
         yield
     finally:
         # A model that repacks its weights at its first call must keep its note of that.
@@ -100,10 +104,23 @@ def keeping_the_model(handed: Any, model: Any) -> Iterator[None]:
             each.restore(ours)
 
 
-def _stamp(weight: Any) -> tuple[int, int] | None:
+def _weights(handed: Any) -> Iterator[Any]:
+    """Quantised ones may be buffers. A buffer that is not saved, such as RoPE's, is no weight."""
+    yield from handed.parameters()
+    for module in handed.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield buffer
+
+
+def _stamp(weight: Any) -> tuple[int, int, str] | None:
     """It changes when the weight is written to. Some kinds of tensor have none."""
     with contextlib.suppress(RuntimeError):
-        return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+        # A write through `.data` leaves the address and the version as they were.
+        is_readable = type(weight.data) is torch.Tensor and not weight.is_meta
+        flat = weight.detach().reshape(-1) if is_readable else torch.zeros(0)
+        sample = repr(flat[:: len(flat) // _SAMPLED_VALUES + 1].tolist())
+        return weight.data_ptr(), 0 if weight.is_inference() else weight._version, sample
     return None
 
 

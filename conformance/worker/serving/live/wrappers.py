@@ -84,8 +84,9 @@ def _ways(module: Any) -> list[list[Any]]:
 
 
 def _has_own_generate(module: Any) -> bool:
-    """Not one that `__getattr__` borrows from the module within."""
-    return inspect.getattr_static(module, "generate", None) is not None
+    """Not one that is borrowed from the module within, by `__getattr__` or by assignment."""
+    found = inspect.getattr_static(module, "generate", None)
+    return found is not None and getattr(found, "__self__", module) is module
 
 
 def _has_own_forward(module: Any) -> bool:
