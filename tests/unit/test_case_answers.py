@@ -14,6 +14,7 @@ from conformance.history.archive import read_runs
 from conformance.history.targets import fold
 from conformance.results.explanations import write_explanation
 from conformance.results.folder import ModelRecord
+from conformance.results.invocation import Invocation
 from conformance.results.reproduction import RequestToRepeat
 from conformance.results.wording.causes import CAUSES
 from conformance.worker.protocol.verdicts import Cause
@@ -141,7 +142,8 @@ def test_commands_hold_no_path_of_one_machine(tmp_path, matrix, name, explain):
 
 
 def test_no_command_is_offered_for_a_model_that_was_handed_in_live(tmp_path):
-    write_run(tmp_path, 1, case("fail", blame="stack"), stack="live")
+    call = Invocation(command="conformance.check(model)", in_python=True)
+    write_run(tmp_path, 1, case("fail", blame="stack"), stack="live", invocation=call)
     page = words(report(tmp_path), "cases/*")
     assert "no command can repeat the case" in page
     assert not re.search("conformance (run|explain)", page)

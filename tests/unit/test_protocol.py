@@ -52,3 +52,19 @@ def test_a_cause_is_stored_as_its_word_also_if_it_is_unknown(stored, kind):
     back = Case.model_validate_json(case.model_dump_json())
     assert (type(back.cause), f"{back.cause}") == (kind, stored)
     assert f'"cause":"{stored}"' in case.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(12, dtype=np.int16).reshape(3, 4).T,
+        np.full(3, 10, np.uint8),  # line feeds, as at the end of a header
+        np.zeros((0, 5)),
+        np.array(1.5, ">f4"),
+        np.array([True, False]),
+    ],
+)
+def test_an_array_arrives_as_it_was_sent(array):
+    for arrived in wire.decode(wire.encode([array, array])):
+        np.testing.assert_array_equal(arrived, array, strict=True)
+        assert arrived.flags.writeable

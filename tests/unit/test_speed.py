@@ -18,6 +18,7 @@ def timed(monkeypatch, is_warm=True, compiles=False, tokens=11):
     clock, graphs = [100.0], [0]
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: clock[0])
     stack = SimpleNamespace(kind="cuda", has_its_model_already=False, shares_torchs_cards=True)
+    stack.has_the_process_alone = True
     stack.backend = SimpleNamespace(is_lazy=False, reset_peak_memory=int, peak_memory=lambda: 7)
     stack.compilations, stack.synchronize = lambda: graphs[0], lambda model: None
     model = SimpleNamespace(prepare_inputs_for_generation=time.time)

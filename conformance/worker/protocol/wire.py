@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
+import math
 import struct
 from collections.abc import Iterator
 from typing import IO, Any
@@ -13,6 +15,7 @@ import numpy as np
 MARK = b"\x00conformance-frame\n"
 _LENGTH = struct.Struct("<Q")
 _ARRAY = "__array__"
+_NPY_PREFIX = 10  # the bytes before a header's one line of text
 
 
 def encode(message: Any) -> bytes:
@@ -33,15 +36,26 @@ def encode(message: Any) -> bytes:
 
 def decode(payload: bytes) -> Any:
     text, _, binary = payload.partition(b"\n")
-    arrays = io.BytesIO(binary)
 
     def restore(table: dict[str, int]) -> Any:
-        if _ARRAY not in table:
-            return table
-        arrays.seek(table[_ARRAY])
-        return np.load(arrays, allow_pickle=False)
+        return _array_at(binary, table[_ARRAY]) if _ARRAY in table else table
 
     return json.loads(text, object_hook=restore)
+
+
+def _array_at(binary: bytes, offset: int) -> np.ndarray:
+    """As `np.load`, which would spend most of its time on parsing the same few headers."""
+    start = binary.index(b"\n", offset + _NPY_PREFIX) + 1
+    shape, is_by_column, dtype = _npy_header(binary[offset:start])
+    flat = np.frombuffer(binary, dtype, math.prod(shape), start).copy()
+    return flat.reshape(shape, order="F" if is_by_column else "C")
+
+
+@functools.lru_cache(maxsize=1024)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    file = io.BytesIO(header)
+    np.lib.format.read_magic(file)
+    return np.lib.format.read_array_header_1_0(file)
 
 
 def frame(message: Any) -> bytes:
