@@ -1,6 +1,7 @@
 """Load one cell of a finished run, explain it, and store what was found."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ from conformance.results.explanations import (
     write_explanation,
 )
 from conformance.results.files import write_atomically
+from conformance.results.wording.pace import is_due_a_step
 from conformance.results.wording.text import one_line, printable
 from conformance.worker.protocol.records import from_plain
 from conformance.worker.protocol.software import ProbeReport
@@ -45,7 +47,11 @@ def explain(
     def clean(text: str) -> str:
         return one_line(matrix.scrubber.text(text), 2000)
 
+    last_shown = time.monotonic()
+
     def step(text: str) -> None:
+        nonlocal last_shown
+        last_shown = time.monotonic()
         show(f"  {clean(text)}")
 
     probes: list[ProbeReport] = []
@@ -54,7 +60,7 @@ def explain(
         name, arguments = call
         if name == "probed":
             probes.append(from_plain(ProbeReport, arguments[1]))
-        elif name in ("step", "warn"):
+        elif name == "warn" or (name == "step" and is_due_a_step(last_shown)):
             step(arguments[0])
 
     show(clean(f"{case.cell} {case.check} ({case.cause}): {case.message}"))

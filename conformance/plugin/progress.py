@@ -16,10 +16,10 @@ from conformance.plugin.time_left import TimeLeft
 from conformance.plugin.verdict_lines import VerdictLines, as_line, for_a_terminal
 from conformance.results.case import Case, CaseId, CellId, Verdict
 from conformance.results.secrets.scrubber import Scrubber
+from conformance.results.wording.pace import is_due_a_step
 from conformance.results.wording.text import one_line
 from conformance.worker.protocol.frames import in_words
 
-_SECONDS_BETWEEN_STEPS = 5.0
 _SECONDS_BETWEEN_REPEATS = 300.0
 _SECONDS_OF_SILENCE = 30.0
 
@@ -98,7 +98,7 @@ class Progress:
         is_new = text != last or now - shown >= _SECONDS_BETWEEN_REPEATS
         if text and self._bar:
             self._show(description=one_line(self._scrubber.text(text)))
-        elif text and is_new and now - self._last_written >= _SECONDS_BETWEEN_STEPS:
+        elif text and is_new and is_due_a_step(self._last_written):
             self._last_step = text, now
             self._line(f"  {text}")
 

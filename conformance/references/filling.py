@@ -28,13 +28,12 @@ from conformance.references.questions import SOFTWARE
 from conformance.references.service import ReferenceService, ServedReference
 from conformance.references.store import cache_folder
 from conformance.references.tally import Tally
+from conformance.results.wording.pace import is_due_a_step
 from conformance.results.wording.text import one_line
 from conformance.supervisor import environments
 from conformance.supervisor.client import Environment, Worker
 from conformance.supervisor.errors import WorkerError
 from conformance.worker.protocol.software import Fingerprint
-
-_SECONDS_BETWEEN_STEPS = 5.0
 
 
 class _Work(NamedTuple):
@@ -171,7 +170,7 @@ class _Filling:
         return True
 
     def step(self, text: str) -> None:
-        if text and time.monotonic() - self._last_said >= _SECONDS_BETWEEN_STEPS:
+        if text and is_due_a_step(self._last_said):
             self.say(text, indent="  ")
 
     def say(self, text: str, indent: str = "") -> None:
