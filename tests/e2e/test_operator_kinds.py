@@ -13,8 +13,8 @@ from conformance.worker.checks.operators.calls import OperatorWatcher
 from conformance.worker.protocol.dtypes import Approximation
 from conformance.worker.reference.approximations import Approximating
 
-LOADED = SimpleNamespace(model=torch.nn.Identity())
-LOADED.model.device = "cpu"
+STACK = SimpleNamespace(input_device=lambda model: "cpu")
+LOADED = SimpleNamespace(model=torch.nn.Identity(), stack=STACK)
 
 
 def randn(*shape, dtype=torch.bfloat16, seed=0):
