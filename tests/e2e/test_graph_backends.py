@@ -69,7 +69,8 @@ import types, torch
 from conformance.worker.devices.backends import backend_for
 from conformance.worker.checks.operators.calls import OperatorWatcher
 backend_for("lazy", 0).register()
-with OperatorWatcher(types.SimpleNamespace(model=types.SimpleNamespace(device="lazy")), []):
+stack = types.SimpleNamespace(input_device=lambda model: "lazy")
+with OperatorWatcher(types.SimpleNamespace(model=None, stack=stack), []):
     column = torch.arange(3, device="lazy")[:, None]
 print(column.cpu().tolist())
 """

@@ -141,5 +141,5 @@ def test_a_subclass_that_dispatches_nothing_itself_is_watched_as_a_plain_tensor(
         pass
 
     weight = Packed(torch.ones(2), requires_grad=False)
-    with OperatorWatcher(SimpleNamespace(model=SimpleNamespace(device="cpu")), []):
+    with OperatorWatcher(LOADED, []):
         assert weight.data.sum() == 2

@@ -64,8 +64,8 @@ def test_a_collectives_result_is_awaited_before_it_is_copied(monkeypatch):
     """A view does not wait for it, and the buffer would change between our two copies."""
     buffer = torch.zeros(2, 2)
     monkeypatch.setattr(collectives, "wait_tensor", lambda tensor: tensor.fill_(1))
-    model = SimpleNamespace(device="cpu")
-    with OperatorWatcher(SimpleNamespace(model=model), []):
+    stack = SimpleNamespace(input_device=lambda model: "cpu")
+    with OperatorWatcher(SimpleNamespace(model=None, stack=stack), []):
         collectives.AsyncCollectiveTensor(buffer).view(4)
     assert buffer.all()
 
