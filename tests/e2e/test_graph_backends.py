@@ -51,13 +51,10 @@ def test_wrong_numbers_on_the_lazy_device_are_red_and_get_a_script(run):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
-@pytest.mark.parametrize(
-    "checks",
-    ["(placement or decode or operators or layers)", pytest.param("test_", marks=pytest.mark.slow)],
-)
-def test_inductor_passes_the_checks_that_see_through_it(tmp_path, checks):
+@pytest.mark.slow
+def test_inductor_passes_the_checks_that_see_through_it(tmp_path):
     """Each size of batch is compiled anew."""
-    done = run_backends(tmp_path, f"inductor-bf16 and {checks}")
+    done = run_backends(tmp_path, "inductor-bf16")
     assert [each[2] for each in done.not_passed()] == ["operators", "layers"] and done.status == 0
     assert done.case(check="placement")["compilations"]["count"] > 0
     assert "RECOMPILES" not in done.output
